@@ -1,0 +1,26 @@
+import lzma
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+RELEASE = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def release():
+    """The folder with the released model's metadata (`checkpoint/`) and recordings of it (`traces/`)."""
+    if not (RELEASE / "checkpoint").is_dir():
+        pytest.skip("the released model's metadata is not beside the checkout")
+    return RELEASE
+
+
+@pytest.fixture(scope="session")
+def real_tokenizer_file(release, tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    path.write_bytes(lzma.decompress((release / "checkpoint" / "tokenizer.json.xz").read_bytes()))
+    return path
