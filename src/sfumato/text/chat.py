@@ -1,0 +1,97 @@
+"""The chat format, id for id that of the released template.
+
+It is Python because running a checkpoint's template would run a stranger's code, and because a template gives one
+string, in which a user's `<turn|>` cannot be told from a real one.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sfumato.text.fields import objects, plain
+from sfumato.text.markers import MARKER_OF_SIGN, MODEL_LABEL, THOUGHT_LABEL, Marker
+from sfumato.text.messages import Turn, read_turns
+from sfumato.text.notation import declaration, literal
+from sfumato.text.tokenizer import Tokenizer
+
+_SIGN = re.compile(f"([{''.join(MARKER_OF_SIGN)}])")
+_OPEN_MODEL_TURN = Marker.TURN.sign + MODEL_LABEL
+_OPEN_THOUGHT = Marker.CHANNEL.sign + THOUGHT_LABEL
+_CLOSE_TURN = Marker.TURN_END.sign + "\n"
+
+
+def prompt_ids(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    think: bool = False,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+) -> list[int]:
+    """The ids of a conversation, ending where the model is to write next.
+
+    Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more than
+    100 levels deep.
+    """
+    declarations = "".join(declaration(*tool) for tool in objects(plain(tools, "tools"), "tools"))
+    ids = []
+    for run in _SIGN.split("".join(_conversation(read_turns(messages), think, declarations))):
+        if marker := MARKER_OF_SIGN.get(run):
+            ids.append(tokenizer.marker(marker.value))
+        elif run:
+            ids += tokenizer.encode(run)
+    return ids
+
+
+def _conversation(turns: list[Turn], think: bool, declarations: str) -> Iterator[str]:
+    yield Marker.BOS.sign
+    final = turns[-1]
+    system = turns[0] if turns[0].role in ("system", "developer") else None
+    if system or think or declarations:
+        yield _preamble(system, think, declarations)
+    yield from _dialogue(turns[1:] if system else turns)
+
+    # Calls and their results sit inside the model's turn, so it goes on without a new heading.
+    if not (final.calls or final.results):
+        yield _OPEN_MODEL_TURN
+    elif final.results and think:
+        yield _OPEN_THOUGHT
+
+
+def _preamble(system: Turn | None, think: bool, declarations: str) -> str:
+    switch = f"{Marker.THINK.sign}\n" if think else ""
+    instructions = "".join(text.strip() + " " * system.in_parts for text in system.texts) if system else ""
+    return f"{Marker.TURN.sign}system\n{switch}{instructions}{declarations}{_CLOSE_TURN}"
+
+
+def _dialogue(turns: list[Turn]) -> Iterator[str]:
+    last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
+    for index, turn in enumerate(turns):
+        if turn.role != "assistant":
+            yield f"{Marker.TURN.sign}{turn.role}\n{''.join(text.strip() for text in turn.texts)}{_CLOSE_TURN}"
+            continue
+        if index == 0 or turns[index - 1].role != "assistant" or turns[index - 1].tool_messages:
+            yield _OPEN_MODEL_TURN
+        if turn.thought and index > last_question:
+            yield f"{_OPEN_THOUGHT}{turn.thought}\n{Marker.CHANNEL_END.sign}"
+        yield from _model_turn(turn, next_role=turns[index + 1].role if index + 1 < len(turns) else None)
+
+
+def _model_turn(turn: Turn, next_role: str | None) -> Iterator[str]:
+    for call in turn.calls:
+        yield f"{Marker.CALL.sign}call:{call.name}{literal(call.arguments)}{Marker.CALL_END.sign}"
+    for result in turn.results:
+        fields = result.value if isinstance(result.value, dict) else {"value": result.value}
+        yield f"{Marker.RESULT.sign}response:{result.name}{literal(fields)}{Marker.RESULT_END.sign}"
+    answer = "".join(_without_thoughts(text) for text in turn.texts)
+    yield answer
+
+    awaits_answer = turn.results and not answer and next_role is None
+    if turn.calls and not turn.results:
+        yield Marker.RESULT.sign
+    elif next_role != "assistant" and not awaits_answer:
+        yield _CLOSE_TURN
+
+
+def _without_thoughts(text: str) -> str:
+    """Clients of other engines send back replies with the thought still spelled out in them."""
+    stretches = text.split(Marker.CHANNEL_END.value)
+    return "".join(stretch.partition(Marker.CHANNEL.value)[0] for stretch in stretches).strip()

@@ -1,0 +1,118 @@
+"""Reads OpenAI-style messages into checked turns, so that the chat format has only one shape to deal with."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sfumato.errors import PromptError
+from sfumato.text.fields import expect, objects, optional, plain
+from sfumato.text.markers import MAX_DEPTH
+from sfumato.text.notation import function_name
+from sfumato.text.tool_calls import ToolCall
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MEDIA = {"image": "images", "image_url": "images", "audio": "audio", "input_audio": "audio", "video": "video"}
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    name: str
+    value: object
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message, with the `tool` messages that answer it."""
+
+    role: str
+    texts: tuple[str, ...]
+    in_parts: bool  # the content was a list
+    thought: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    results: tuple[ToolResult, ...] = ()
+    tool_messages: bool = False  # the results were messages of their own, not a `tool_responses` field
+
+
+def read_turns(messages: object) -> list[Turn]:
+    turns: list[Turn] = []
+    for message, where in objects(plain(messages, "messages"), "messages"):
+        role = expect(message.get("role"), str, f"{where}.role")
+        if role not in _ROLES:
+            raise PromptError(f"{where}.role is {role[:40]!r}; it must be one of {', '.join(_ROLES)}")
+        if role != "tool":
+            turns.append(_turn(message, role, where))
+        elif turns and turns[-1].calls:
+            result = _result(message, turns[-1].calls, where)
+            turns[-1] = replace(turns[-1], results=(*turns[-1].results, result), tool_messages=True)
+        else:
+            raise PromptError(f"{where} is a tool result, but it does not follow an assistant message with tool_calls")
+    if not turns:
+        raise PromptError("messages is empty")
+    return turns
+
+
+def _turn(message: dict[str, Any], role: str, where: str) -> Turn:
+    content = message.get("content")
+    in_parts = isinstance(content, list)
+    if role != "assistant":
+        if message.get("tool_calls"):
+            raise PromptError(f"{where}.tool_calls belongs in an assistant message, not a {role} message")
+        return Turn(role, _texts(content, where), in_parts)
+    thoughts = [optional(message.get(key), str, f"{where}.{key}") for key in ("reasoning", "reasoning_content")]
+    return Turn(
+        role,
+        () if content is None else _texts(content, where),
+        in_parts,
+        thought=thoughts[0] or thoughts[1],
+        calls=tuple(_call(*call) for call in objects(message.get("tool_calls"), f"{where}.tool_calls")),
+        results=tuple(
+            ToolResult(_result_name(result, path), result.get("response"))
+            for result, path in objects(message.get("tool_responses"), f"{where}.tool_responses")
+        ),
+    )
+
+
+def _texts(content: object, where: str) -> tuple[str, ...]:
+    if not isinstance(content, list):
+        return (expect(content, str, f"{where}.content"),)
+    texts = []
+    for part, path in objects(content, f"{where}.content"):
+        kind = expect(part.get("type"), str, f"{path}.type")
+        if kind in _MEDIA:
+            raise PromptError(f"{path}: sfumato reads text only, not {_MEDIA[kind]}")
+        if kind != "text":
+            raise PromptError(f"{path}.type is {kind[:40]!r}; it must be 'text'")
+        texts.append(expect(part.get("text"), str, f"{path}.text"))
+    return tuple(texts)
+
+
+def _call(call: dict[str, Any], where: str) -> ToolCall:
+    function = expect(call.get("function"), dict, f"{where}.function")
+    return ToolCall(
+        optional(call.get("id"), str, f"{where}.id"),
+        function_name(function, f"{where}.function"),
+        _arguments(function.get("arguments"), f"{where}.function.arguments"),
+    )
+
+
+def _arguments(arguments: object, where: str) -> dict[str, Any]:
+    if isinstance(arguments, str):
+        try:
+            parsed = json.loads(arguments.strip() or "{}")
+        except RecursionError:
+            raise PromptError(f"{where} is nested more than {MAX_DEPTH} levels deep") from None
+        except ValueError as error:
+            raise PromptError(f"{where} is not valid JSON: {error}") from None
+        arguments = plain(parsed, where)  # an escape such as \ud800 has only now become a character
+    return optional(arguments, dict, where)
+
+
+def _result(message: dict[str, Any], calls: tuple[ToolCall, ...], where: str) -> ToolResult:
+    call_id = optional(message.get("tool_call_id"), str, f"{where}.tool_call_id")
+    name = {call.id: call.name for call in calls}.get(call_id) or _result_name(message, where)
+    content = message.get("content")
+    return ToolResult(name, "".join(_texts(content, where)) if isinstance(content, list) else content)
+
+
+def _result_name(result: dict[str, Any], where: str) -> str:
+    return optional(result.get("name"), str, f"{where}.name") or "unknown"
