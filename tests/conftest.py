@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tiny import tiny_checkpoint, tiny_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
@@ -24,3 +25,15 @@ def real_tokenizer_file(release, tmp_path_factory):
     path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
     path.write_bytes(lzma.decompress((release / "checkpoint" / "tokenizer.json.xz").read_bytes()))
     return path
+
+
+@pytest.fixture(scope="session")
+def oracle():
+    """A tiny random model in transformers."""
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tiny(oracle, tmp_path_factory):
+    """The folder that holds `oracle`. Copy it before changing it."""
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"), oracle)

@@ -1,0 +1,42 @@
+"""sfumato runs DiffusionGemma on your own machine. The names in `__all__` are its whole public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sfumato.errors import (
+    CheckpointError,
+    ContextError,
+    FallbackWarning,
+    NumericalError,
+    OptionError,
+    PromptError,
+    SfumatoError,
+)
+
+if TYPE_CHECKING:
+    from sfumato.api import LLM, load
+    from sfumato.engine.events import Commit, Draft, Finished, Reply
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Commit",
+    "ContextError",
+    "Draft",
+    "FallbackWarning",
+    "Finished",
+    "NumericalError",
+    "OptionError",
+    "PromptError",
+    "Reply",
+    "SfumatoError",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing torch takes a second or two, which `sfumato --help` should not pay."""
+    if name not in __all__:
+        raise AttributeError(f"module 'sfumato' has no attribute {name!r}")
+    return getattr(import_module("sfumato.api" if name in ("LLM", "load") else "sfumato.engine.events"), name)

@@ -1,0 +1,43 @@
+"""Write a Hugging Face folder that both sfumato and transformers load."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from sfumato.checkpoint.settings import config_to_json, sampler_to_json
+from sfumato.config import ModelConfig, SamplerConfig
+from sfumato.errors import CheckpointError
+
+
+def write_checkpoint(
+    folder: Path, config: ModelConfig, sampler: SamplerConfig, tensors: dict[str, Tensor], dtype: torch.dtype
+) -> None:
+    """Each file is replaced whole or not at all. The tokenizer is the caller's to add."""
+    settings = config_to_json(config, str(dtype).removeprefix("torch."))
+    tensors = tensors | _blind_vision_tower(config.hidden, settings["vision_config"]["hidden_size"])
+    stored = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in tensors.items()}
+    files = {
+        "model.safetensors": save(stored, {"format": "pt"}),
+        "generation_config.json": json.dumps(sampler_to_json(sampler), indent=2).encode() + b"\n",
+        "config.json": json.dumps(settings, indent=2).encode() + b"\n",
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            partial = folder / f".{name}.partial"
+            partial.write_bytes(content)
+            partial.replace(folder / name)
+    except OSError as error:
+        raise CheckpointError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def _blind_vision_tower(hidden: int, width: int) -> dict[str, Tensor]:
+    """Zeros for the tower that `config_to_json` describes, so that transformers finds nothing missing."""
+    return {
+        "model.encoder.embed_vision.embedding_projection.weight": torch.zeros(hidden, width),
+        "model.encoder.vision_tower.patch_embedder.input_proj.weight": torch.zeros(width, 3),
+        "model.encoder.vision_tower.patch_embedder.position_embedding_table": torch.zeros(2, width, width),
+    }

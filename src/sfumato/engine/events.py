@@ -1,0 +1,68 @@
+"""What a generation tells its listener. The terminal, traces and the Python API all read this one stream."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sfumato.text import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int  # thought included; the stop id and the fill after it are not
+    cached_tokens: int  # of the prompt, those that did not have to be encoded again
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds of wall time, without the time that the listener kept the stream waiting."""
+
+    prefill: float
+    first_token: float  # until the first commit, prefill included
+    total: float
+    tokens_per_second: float  # completion tokens over the time after prefill
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]  # as generated, thought and markers included, without the stop id
+    finish_reason: FinishReason
+    thought: str
+    tool_calls: list[ToolCall]
+    steps: int  # denoising steps
+    forward_passes: int  # those, and the causal pass after each canvas but the last
+    seed: int  # the one given, or the one drawn
+    usage: Usage
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The canvas after one denoising step. Any of it may still change."""
+
+    canvas: int
+    step: int
+    input_ids: list[int]
+    token_ids: list[int]  # the likeliest token at each position
+    entropy: list[float]  # tempered, in nats
+    accepted: list[bool]
+    text: str  # what this canvas would add to the answer if it were committed now
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Final text. Joined, the commits are the reply's `text` and `token_ids`."""
+
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Finished:
+    reply: Reply
+
+
+Event = Draft | Commit | Finished

@@ -1,0 +1,130 @@
+"""The generation loop: prefill, denoise until the canvas settles, commit it, and again.
+
+The unit of work is one step. The lock is never held while a listener has control, so streams on one model may be
+interleaved or abandoned freely: they take turns, and one whose pages were taken encodes its text again.
+"""
+
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sfumato.cache import Sequence
+from sfumato.denoise import Noise, blank_canvas
+from sfumato.engine.events import Draft, Event, Finished, Reply, Timings, Usage
+from sfumato.engine.request import Answer, Request
+from sfumato.engine.runner import Runner
+from sfumato.errors import NumericalError
+from sfumato.ops.types import NOT_FINITE, SETTLED
+
+
+class _Cancelled(Exception):
+    pass
+
+
+@dataclass
+class _Job:
+    request: Request
+    answer: Answer
+    sequence: Sequence
+    steps: int = 0
+    canvases: int = 0
+    seconds: float = 0.0
+
+
+class Scheduler:
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.cache = runner, runner.cache
+        self.lock = threading.Lock()
+        self.idle: list[Sequence] = []  # what finished requests left; a conversation's next turn extends it
+
+    def run(self, request: Request) -> Generator[Event, None, None]:
+        with self._sequence_for(request.prompt) as sequence:
+            try:
+                yield from self._generate(_Job(request, Answer(request), sequence))
+            except _Cancelled:
+                return
+
+    def logits(self, prompt: list[int], canvas: list[int], previous: Tensor | None) -> Tensor:
+        with self._sequence_for(prompt) as sequence, self.lock:
+            self._encode(sequence, prompt, threading.Event())
+            return self.runner.logits(sequence, canvas, previous)
+
+    def _generate(self, job: _Job) -> Iterator[Event]:
+        request, answer = job.request, job.answer
+        cached = len(job.sequence.ids)
+        with self._turn(job):
+            self._encode(job.sequence, request.prompt, request.cancelled)
+            self.runner.wait()
+        prefill, first_token = job.seconds, 0.0
+
+        while not answer.finish_reason:
+            best = yield from self._denoise(job)
+            job.canvases += 1
+            first_token = first_token or job.seconds
+            yield answer.commit(best)  # before its causal pass, which the last canvas never needs
+
+        text, thought, tool_calls = answer.parts
+        usage = Usage(len(request.prompt), len(answer.ids), cached)
+        timings = Timings(prefill, first_token, job.seconds, len(answer.ids) / (job.seconds - prefill))
+        passes = job.steps + job.canvases - 1
+        reason, seed = answer.finish_reason, request.seed
+        yield Finished(Reply(text, answer.ids, reason, thought, tool_calls, job.steps, passes, seed, usage, timings))
+
+    def _denoise(self, job: _Job) -> Generator[Draft, None, list[int]]:
+        request, runner, config = job.request, self.runner, self.runner.model.config
+        context, placement = request.prompt + job.answer.ids, None
+        with self._turn(job):
+            noise = Noise(request.seed, job.canvases, config, request.sampler, runner.device)
+            canvas = blank_canvas(runner.model, noise.start)
+
+        for step in range(request.sampler.steps):
+            with self._turn(job):
+                if placement is None or len(job.sequence.ids) < len(context):
+                    self._encode(job.sequence, context, request.cancelled)
+                    placement = runner.place(job.sequence, config.canvas)
+                given = canvas.ids
+                canvas, outcome = runner.step(placement, canvas, noise.at(step))
+                status = outcome.status.item()  # the step's one wait for the device
+            job.steps += 1
+            if status == NOT_FINITE:
+                ops = runner.model.ops
+                raise NumericalError(f"the model produced NaN or infinity ({ops.name} back end, {ops.dtype})")
+            if request.drafts:
+                ids, best, entropy, accepted = (t[0].tolist() for t in (given, canvas.best, *outcome[:2]))
+                yield Draft(job.canvases, step, ids, best, entropy, accepted, job.answer.preview(best))
+            if status == SETTLED:
+                break
+        return canvas.best[0].tolist()
+
+    def _encode(self, sequence: Sequence, ids: list[int], cancelled: threading.Event) -> None:
+        """Bring the cache up to `ids`, a chunk at a time."""
+        for start in range(len(sequence.ids), len(ids), self.runner.chunk):
+            if cancelled.is_set():
+                raise _Cancelled
+            self.runner.encode(sequence, ids[start : start + self.runner.chunk])
+
+    @contextmanager
+    def _turn(self, job: _Job) -> Iterator[None]:
+        start = time.perf_counter()
+        with self.lock:
+            if job.request.cancelled.is_set():
+                raise _Cancelled
+            yield
+        job.seconds += time.perf_counter() - start
+
+    @contextmanager
+    def _sequence_for(self, prompt: list[int]) -> Iterator[Sequence]:
+        """A sequence that holds as much of the prompt as was left in the cache."""
+        with self.lock:
+            sequence = self.idle.pop() if self.idle else self.cache.open()
+            pairs = zip(sequence.ids, prompt, strict=False)
+            shared = next((i for i, (held, wanted) in enumerate(pairs) if held != wanted), len(prompt))
+            self.cache.rewind(sequence, min(shared, len(sequence.ids)))
+        try:
+            yield sequence
+        finally:
+            self.idle.append(sequence)

@@ -1,0 +1,20 @@
+"""The model's arithmetic, three times over: in PyTorch (`reference`), in C++ (`cpu`) and in Triton (`triton`)."""
+
+from sfumato.ops.choose import BACKENDS, choose_device, choose_dtype, choose_ops
+from sfumato.ops.reference import Ops
+from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
+
+__all__ = [
+    "BACKENDS",
+    "Heads",
+    "Operand",
+    "Ops",
+    "Pages",
+    "Prediction",
+    "Reader",
+    "Routes",
+    "Verdict",
+    "choose_device",
+    "choose_dtype",
+    "choose_ops",
+]

@@ -1,0 +1,61 @@
+"""Pick the device, the number type and the fastest back end that works, and say so when it is a slow one."""
+
+import warnings
+
+import torch
+
+from sfumato.config import ModelConfig
+from sfumato.errors import FallbackWarning, OptionError
+from sfumato.ops.reference import Ops
+from sfumato.quant import Recipe
+
+BACKENDS = ("reference", "cpu", "triton")
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+
+
+def choose_device(name: str | torch.device | None, backend: str | None = None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = ["cpu", *(f"cuda:{i}" for i in range(gpus)), *["mps"] * torch.backends.mps.is_available()]
+    if name is None:
+        return torch.device(present[1] if len(present) > 1 and backend != "cpu" else "cpu")
+    wanted = {"cuda": "cuda:0", "cpu:0": "cpu", "mps:0": "mps"}.get(str(name), str(name))
+    if wanted not in present:
+        raise OptionError(f"device {name!r:.40} is not available; this machine has {', '.join(present)}")
+    return torch.device(wanted)
+
+
+def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    if name is None:
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            return torch.float16
+        return torch.float32 if device.type == "cpu" else torch.bfloat16  # most CPUs emulate bfloat16, slowly
+    dtype = DTYPES.get(str(name).removeprefix("torch."))
+    if dtype is None:
+        raise OptionError(f"dtype must be one of {', '.join(DTYPES)}, not {name!r:.40}")
+    return dtype
+
+
+def choose_ops(name: str | None, device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
+    if name is not None and name not in BACKENDS:
+        raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r:.40}")
+    wanted = name or ("cpu" if device.type == "cpu" else "triton")
+    try:
+        return _start(wanted, device, dtype, config, recipe)
+    except OptionError as error:
+        if name is not None:
+            raise
+        warnings.warn(f"running the slow path (plain PyTorch on {device}): {error}", FallbackWarning, stacklevel=3)
+        return Ops(device, dtype, config.eps)
+
+
+def _start(name: str, device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
+    """Back ends are imported only here, so that a missing one costs nothing. Each refuses with an OptionError."""
+    if name == "cpu":
+        from sfumato.ops.cpu import CpuOps
+
+        return CpuOps(device, dtype, config.eps)
+    if name == "triton":
+        from sfumato.ops.triton import start
+
+        return start(device, dtype, config, recipe)
+    return Ops(device, dtype, config.eps)

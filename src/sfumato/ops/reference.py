@@ -1,0 +1,210 @@
+"""Every op in plain PyTorch: the specification, the fallback and the training path.
+
+A back end subclasses `Ops` and overrides what it can do faster. Each op is as large as one fused kernel can be,
+so that the model is written once for all of them. Nothing here takes a shortcut.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfumato.ops.types import NOT_FINITE, Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
+from sfumato.quant import Role, Weight, unpack
+
+First, Second = TypeVar("First"), TypeVar("Second")
+_SLICE = 1 << 24  # values unpacked at a time: the whole embedding would be 3 GB
+
+
+class Ops:
+    name = "reference"
+    capturable = False  # whether a pass makes no host read, and so can become a CUDA graph
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
+        self.device, self.dtype, self.eps = device, dtype, eps
+        self.fallbacks: list[str] = []  # ops whose kernel was replaced by its twin here
+
+    def prepare(self, weight: Weight, role: Role) -> Weight:
+        """Called once for each matrix at load, which lets a back end lay it out for its kernels."""
+        return weight
+
+    def both(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+        """Run two independent pieces of work. A GPU runs them side by side."""
+        return first(), second()
+
+    # Products
+
+    def embed(self, ids: Tensor, embedding: Weight) -> Tensor:
+        """[R] -> [R, H]"""
+        return F.embedding(ids, embedding) if isinstance(embedding, Tensor) else unpack(embedding, self.dtype, ids)
+
+    def linear(self, x: Operand, weight: Weight) -> Tensor:
+        """[R, in] -> [R, out]"""
+        x = self._plain(x)
+        if isinstance(weight, Tensor):
+            return F.linear(x, weight)
+        return torch.cat([F.linear(x, unpack(weight, x.dtype, rows)) for rows in _slices(weight)], dim=-1)
+
+    def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
+        """[R, H] -> [R, H]. The gate's rows come first in `gate_up`."""
+        return self.linear(gated(self.linear(x, gate_up)), down)
+
+    def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:
+        """Choose K experts a row. The scores are float32, since rounding them changes the choice."""
+        scores, experts = (F.linear(_wide(x), _wide(router)) * x.shape[1] ** -0.5).topk(top_k)
+        return Routes(experts, scores.softmax(-1) * expert_scale[experts])
+
+    def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
+        """[R, H] -> [R, parts, H]. The result is the sum of the parts, which the next op takes as it reads them."""
+        x = self._plain(x)
+        out = torch.zeros_like(x)
+        for expert in routes.experts.unique().tolist():
+            rows, choices = torch.where(routes.experts == expert)
+            inner = gated(F.linear(x[rows], unpack(gate_up, x.dtype, expert)))
+            result = F.linear(inner, unpack(down, x.dtype, expert)) * routes.weights[rows, choices, None]
+            out.index_add_(0, rows, result.to(x.dtype))
+        return out[:, None]
+
+    # Norms and residuals
+
+    def norm(self, x: Tensor, reader: Reader) -> Operand:
+        return rms_norm(x, self.eps, reader.gain)
+
+    def add_and_norm(
+        self, x: Tensor, branch: Tensor, gain: Tensor, readers: Sequence[Reader]
+    ) -> tuple[Tensor, list[Operand]]:
+        """Add the normed branch to the residual stream, then norm the stream for each of three readers."""
+        x = x + rms_norm(branch, self.eps, gain)
+        unit = rms_norm(_wide(x), self.eps)
+        return x, [(unit * reader.gain).to(x.dtype) for reader in readers]
+
+    def merge_and_norm(
+        self, x: Tensor, dense: Tensor, sparse: Tensor, gains: Sequence[Tensor], scalar: Tensor, reader: Reader
+    ) -> tuple[Tensor, Operand]:
+        """End a layer: merge the MLP's and the experts' results into the stream, and norm it for what comes next."""
+        dense_gain, sparse_gain, gain = gains
+        branch = rms_norm(dense, self.eps, dense_gain) + rms_norm(sparse.sum(1), self.eps, sparse_gain)
+        x = (x + rms_norm(branch, self.eps, gain)) * scalar
+        return x, rms_norm(x, self.eps, reader.gain)
+
+    # Attention
+
+    def store(self, projected: Tensor, heads: Heads, pages: Pages) -> Tensor:
+        """Write this pass's keys and values after each request's cached ones. Returns the queries, [R, heads, D].
+
+        The lengths do not change, so what a denoising step writes is scratch that the next pass overwrites.
+        """
+        queries, keys, values = split_heads(projected, heads, self.eps)
+        size = pages.keys.shape[1]
+        positions = pages.lengths[:, None] + torch.arange(len(keys) // len(pages.lengths), device=keys.device)
+        where = pages.table.gather(1, positions // size).flatten(), positions.flatten() % size
+        pages.keys[where], pages.values[where] = keys, values
+        return queries
+
+    def attend(self, queries: Tensor, pages: Pages, causal: bool, reader: Weight) -> Operand:
+        """[R, heads, D] -> [R, heads * D], over the cached tokens and those just stored. Scores are not scaled.
+
+        In a sliding layer a causal row sees itself and `window - 1` tokens before it. A canvas row sees the whole
+        canvas and the `window - 1` tokens before the canvas: the window does not move from row to row.
+        """
+        size, results = pages.keys.shape[1], []
+        requests = queries.unflatten(0, (len(pages.lengths), -1))
+        for own, table, length in zip(requests, pages.table, pages.lengths.tolist(), strict=True):
+            first = max(0, length - pages.window + 1) if pages.window else 0
+            seen = torch.arange(first, length + len(own), device=own.device)
+            where = table[seen // size], seen % size
+            mask = None
+            if causal:
+                distance = seen[-len(own) :, None] - seen
+                mask = (distance >= 0) & (distance < (pages.window or len(seen)))
+            q, k, v = (t.transpose(0, 1)[None] for t in (own, pages.keys[where], pages.values[where]))
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=1.0, enable_gqa=True)
+            results.append(mixed[0].transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    # The head and the sampler
+
+    def logits(self, hidden: Tensor, embedding: Weight, cap: float) -> Tensor:
+        """[R, H] -> soft-capped float32 [R, V]. Generation never needs a whole canvas of these."""
+        return torch.tanh(_wide(self.linear(hidden, embedding)) / cap) * cap
+
+    def expect(self, probabilities: Tensor, embedding: Weight) -> Tensor:
+        """[R, V] -> [R, H]: the mean embedding."""
+        weights = probabilities.to(self.dtype)
+        parts = (_wide(weights[:, rows] @ unpack(embedding, self.dtype, rows)) for rows in _slices(embedding))
+        return sum(parts, torch.zeros((), device=weights.device)).to(self.dtype)
+
+    def predict(
+        self, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
+    ) -> Prediction:
+        """The head, the sampler's statistics and self-conditioning. `temperature` and `uniform` are float32 [R].
+
+        The sample is the first token at which the running sum of probabilities passes `uniform`.
+        """
+        logits = self.logits(hidden, embedding, cap) / temperature[:, None]
+        log_p = logits.log_softmax(-1)
+        p = log_p.exp()
+        running = p.cumsum(-1)
+        sample = torch.searchsorted(running, uniform[:, None] * running[:, -1:], right=True)[:, 0]
+        entropy = -(p * log_p).sum(-1).float()
+        return Prediction(logits.argmax(-1), sample.clamp(max=p.shape[1] - 1), entropy, self.expect(p, embedding))
+
+    def accept(self, prediction: Prediction, noise: Tensor, previous: Tensor, streak: Tensor, rule: Tensor) -> Verdict:
+        """Keep the surest samples, renoise the rest, and apply the stop rule.
+
+        `noise` and `previous` (the last step's likeliest tokens) are [B, C]. `rule` is float32 [B, 3]: the entropy
+        bound, the confidence threshold and the stability threshold.
+        """
+        best, sample, entropy = (t.view_as(noise) for t in prediction[:3])
+        bound, confidence, stability = rule.unbind(1)
+        ranked, order = entropy.sort(stable=True)
+        within = ranked.cumsum(1) - ranked <= bound[:, None]  # counts only the surer ones, so one always passes
+        accepted = torch.zeros_like(within).scatter(1, order, within)
+        streak = (streak + 1) * (best == previous).all(1)
+        mean = entropy.mean(1)
+        status = torch.where(mean.isfinite(), ((streak >= stability) & (mean < confidence)).long(), NOT_FINITE)
+        return Verdict(torch.where(accepted, sample, noise), accepted, streak, status)
+
+    def _plain(self, x: Operand) -> Tensor:
+        return x if isinstance(x, Tensor) else unpack(x, self.dtype)
+
+
+def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
+    """The gain is `w`, not `1 + w` as in earlier Gemmas."""
+    wide = _wide(x)
+    unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (unit if gain is None else unit * gain).to(x.dtype)
+
+
+def gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
+def split_heads(projected: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """[R, all heads * D] -> normed and turned queries [R, heads, D], keys and values [R, kv heads, D]."""
+    raw = projected.unflatten(1, (-1, len(heads.query_gain)))
+    queries = rms_norm(raw[:, : heads.count], eps, heads.query_gain)
+    keys = rms_norm(raw[:, heads.count : heads.count + heads.kv_count], eps, heads.key_gain)
+    values = rms_norm(raw[:, -heads.kv_count :], eps)  # in a global layer these are the raw keys again
+    return _turn(queries, heads), _turn(keys, heads), values
+
+
+def _turn(x: Tensor, heads: Heads) -> Tensor:
+    """RoPE, on the pairs (i, i + D / 2)."""
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = heads.cos[:, None], heads.sin[:, None]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+
+def _wide(x: Tensor) -> Tensor:
+    """At least float32."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _slices(weight: Weight) -> Iterator[slice]:
+    rows, width = weight.shape
+    step = max(1, _SLICE // width)
+    return (slice(start, start + step) for start in range(0, rows, step))

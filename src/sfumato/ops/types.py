@@ -1,0 +1,69 @@
+"""The values that ops take and return.
+
+Letters in shapes, here and everywhere: B requests, T tokens of each, R = B * T rows, C canvas length, H hidden size,
+V vocabulary, E experts, K experts a token, D head size.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sfumato.quant import Scaled, Weight
+
+# The input of a matrix product. A back end may round it to FP8 as it is made, if FP8 weights will read it.
+Operand = Tensor | Scaled
+
+
+class Reader(NamedTuple):
+    """A norm's gain, and the matrix that reads the norm's output and so decides what form it may take."""
+
+    gain: Tensor
+    weight: Weight
+
+
+class Heads(NamedTuple):
+    """What turns a layer's projection into queries, keys and values."""
+
+    count: int
+    kv_count: int
+    query_gain: Tensor  # [D]
+    key_gain: Tensor  # [D]
+    cos: Tensor  # float32 [R, D / 2]
+    sin: Tensor
+
+
+class Pages(NamedTuple):
+    """One layer's cache, as a batch of requests sees it."""
+
+    keys: Tensor  # [pages, tokens a page, kv heads, D]
+    values: Tensor
+    table: Tensor  # int32 [B, most pages]: where each request's n-th page lies
+    lengths: Tensor  # int32 [B]: tokens held before this pass
+    window: int | None
+
+
+class Routes(NamedTuple):
+    experts: Tensor  # integer [R, K]
+    weights: Tensor  # float32 [R, K]
+    # The same choices by expert, from a back end that gets them for free:
+    counts: Tensor | None = None  # int32 [E]
+    members: Tensor | None = None  # int32 [E, R]: row * K + choice, for the first counts[e] entries
+
+
+class Prediction(NamedTuple):
+    """All that the sampler needs from a canvas of logits, at a thousandth of the size."""
+
+    best: Tensor  # int64 [R]: the likeliest token
+    sample: Tensor  # int64 [R]
+    entropy: Tensor  # float32 [R], in nats
+    expected: Tensor  # [R, H]: the mean embedding under the distribution, for self-conditioning
+
+
+class Verdict(NamedTuple):
+    ids: Tensor  # int64 [B, C]: the next step's input
+    accepted: Tensor  # bool [B, C]
+    streak: Tensor  # int64 [B]: for how many steps the likeliest tokens have not changed
+    status: Tensor  # int64 [B]: one of the three below
+
+
+UNSETTLED, SETTLED, NOT_FINITE = 0, 1, 2

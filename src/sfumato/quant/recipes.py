@@ -1,0 +1,29 @@
+"""Which format each kind of matrix gets under `load(quantize=...)`.
+
+Only experts go to 4 bits: they are nine tenths of the weights, and 4-bit attention, dense MLP or embedding weights
+are reported to multiply the number of denoising steps. The router is never packed.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from sfumato.errors import OptionError
+
+Role = Literal["experts", "dense", "embedding"]
+Recipe = Mapping[Role, str]  # a role that is absent stays unpacked
+
+RECIPES: dict[str, Recipe] = {
+    "q4_0": {"experts": "q4_0", "dense": "q8_0", "embedding": "q8_0"},
+    "q8_0": {"experts": "q8_0", "dense": "q8_0", "embedding": "q8_0"},
+    # One scale a row is too coarse for the embedding.
+    "fp8": {"experts": "fp8", "dense": "fp8"},
+    "q4_0-fp8": {"experts": "q4_0", "dense": "fp8"},
+}
+
+
+def recipe_named(name: str | None) -> Recipe:
+    if name is None:
+        return {}
+    if not isinstance(name, str) or name.lower() not in RECIPES:
+        raise OptionError(f"quantize must be one of {', '.join(RECIPES)}, not {name!r:.40}")
+    return RECIPES[name.lower()]
