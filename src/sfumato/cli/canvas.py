@@ -1,0 +1,139 @@
+"""Turns a draft into rows of styled text: haze where the model has no idea yet, and plain ink where it is sure.
+
+Haze takes the shape of the model's best guess. The noise that really fills those positions is random tokens of every
+width and script, which would make the text around them jump at each step.
+"""
+
+import functools
+import re
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.segment import Segment
+from rich.style import Style
+
+from sfumato.cli.terminal import Row, harmless
+from sfumato.engine.events import Draft
+from sfumato.text.markers import THOUGHT_LABEL, Marker
+
+# Entropies in nats at which the colour changes. The colours are of middle lightness, to read on black and on white.
+_BANDS = (0.02, 0.15, 0.5, 1.2)
+_INKS = (Style(), *(Style(color=f"color({number})") for number in (30, 136, 168, 103)))  # teal, ochre, rose, violet
+_HAZE = len(_BANDS)
+_REJECTED, _REVISED, _FAINT = Style(italic=True), Style(bold=True, underline=True), Style(dim=True)
+
+_ENDS = frozenset({"<eos>", "<pad>", Marker.TURN_END.value, Marker.RESULT.value})
+_MARKER = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:bos|unk|mask)>")
+_WORD = re.compile(r"\S")
+_BAR_CELLS, _TAB_CELLS = 12, 8
+
+
+class Painter:
+    def __init__(self, detokenize: Callable[[Sequence[int]], str]) -> None:
+        self._decode = functools.lru_cache(maxsize=16_384)(lambda *ids: detokenize(ids))
+
+    def rows(self, lead: str, draft: Draft | None, previous: Draft | None, width: int, height: int) -> list[Row]:
+        """`lead`, which is final, runs on into the draft; a status row follows. It all fits in width by height."""
+        room = height - 1
+        rows = _wrap([Segment(harmless(lead))], width, [[]])
+        start = len(rows) - 1
+        if draft:
+            rows = _wrap(self._tokens(draft, previous), width, rows)
+        if not rows[-1]:
+            rows.pop()
+        start = max(0, min(start, len(rows) - room))  # where not everything fits, the draft comes before the lead
+        below = max(0, len(rows) - start - room)
+        return [*rows[start : start + room], _wrap(_status(draft, below), width, [[]])[0]]
+
+    def _tokens(self, draft: Draft, previous: Draft | None) -> Iterator[Segment]:
+        for position, piece in enumerate(self._visible_pieces(draft)):
+            band, accepted = bisect(_BANDS, draft.entropy[position]), draft.accepted[position]
+            revised = previous is not None and previous.token_ids[position] != draft.token_ids[position]
+            yield from _paint(piece, band, accepted, revised)
+
+    def _visible_pieces(self, draft: Draft) -> list[str]:
+        """Each position's text, up to where the reply seems to end."""
+        pieces = self._pieces(draft.token_ids)
+        sure_ends = (at for at, piece in enumerate(pieces) if piece in _ENDS and draft.accepted[at])
+        del pieces[next(sure_ends, len(pieces)) :]
+        while pieces and pieces[-1] in _ENDS:
+            pieces.pop()
+        for at in [at for at, piece in enumerate(pieces) if piece == Marker.CHANNEL.value]:
+            _hide_label(pieces, at + 1)
+        return pieces
+
+    def _pieces(self, ids: list[int]) -> list[str]:
+        """A character that is spread over several byte tokens shows at the last of them."""
+        pieces = [self._decode(token_id) for token_id in ids]
+        for start in [at for at, piece in enumerate(pieces) if piece == "\ufffd"]:
+            for end in range(start + 2, min(start + 4, len(ids)) + 1):
+                if "\ufffd" not in (character := self._decode(*ids[start:end])):
+                    pieces[start:end] = [""] * (end - start - 1) + [character]
+                    break
+        return pieces
+
+
+def _hide_label(pieces: list[str], start: int) -> None:
+    """Blanks the "thought" that opens a channel, and the end of a channel that holds nothing else."""
+    rest = THOUGHT_LABEL + Marker.CHANNEL_END.value
+    for at in range(start, len(pieces)):
+        if not rest.startswith(pieces[at]):
+            break
+        rest, pieces[at] = rest.removeprefix(pieces[at]), ""
+
+
+@functools.lru_cache(maxsize=16_384)
+def _paint(piece: str, band: int, accepted: bool, revised: bool) -> tuple[Segment, ...]:
+    if piece in _ENDS:
+        return (Segment("░", _INKS[_HAZE]),)
+    if piece == Marker.CHANNEL_END.value:
+        return (Segment("\n"),)
+    if _MARKER.fullmatch(piece):
+        return ()
+    text = harmless('"' if piece == Marker.QUOTE.value else piece)
+    if band == _HAZE and not accepted:
+        return (Segment(_WORD.sub(lambda found: "░" * cell_len(found[0]), text), _INKS[_HAZE]),)
+    style = _INKS[band] if accepted else _INKS[max(band, 1)] + _REJECTED
+    if not revised:
+        return (Segment(text, style),)
+    word = text.lstrip()
+    return Segment(text.removesuffix(word), style), Segment(word, style + _REVISED)
+
+
+def _status(draft: Draft | None, rows_below: int) -> list[Segment]:
+    if draft is None:
+        return [Segment("…", _FAINT)]
+    accepted, size = sum(draft.accepted), len(draft.accepted)
+    filled = _BAR_CELLS * accepted // size
+    more = f" · {rows_below} more below" if rows_below else ""
+    return [
+        Segment("━" * filled, _INKS[1]),
+        Segment("─" * (_BAR_CELLS - filled), _FAINT),
+        Segment(f" canvas {draft.canvas + 1} · step {draft.step + 1} · {accepted}/{size} accepted{more}", _FAINT),
+    ]
+
+
+def _wrap(segments: Iterable[Segment], width: int, rows: list[list[Segment]]) -> list[list[Segment]]:
+    """Adds to `rows`, breaking them where the terminal will break the final text, so that nothing moves then."""
+    column = sum(segment.cell_length for segment in rows[-1])
+    for style, run in groupby(segments, lambda segment: segment.style):
+        for text in re.split(r"([\n\t])", "".join(segment.text for segment in run)):
+            if text == "\t":
+                text = " " * max(0, min(_TAB_CELLS - column % _TAB_CELLS, width - column - 1))
+            while text:
+                length = 0 if text == "\n" else _fitting(text, width - column) or int(column == 0)
+                if length:
+                    rows[-1].append(Segment(text[:length], style))
+                    column += cell_len(text[:length])
+                    text = text[length:]
+                else:
+                    rows.append([])
+                    column, text = 0, text.removeprefix("\n")
+    return rows
+
+
+def _fitting(text: str, cells: int) -> int:
+    """How many characters from the start of `text` fit in `cells`."""
+    return bisect(range(1, min(len(text), 4 * cells + 4) + 1), cells, key=lambda length: cell_len(text[:length]))

@@ -1,0 +1,85 @@
+"""`sfumato chat`: a conversation. Each prompt extends the last, so the engine reuses its cache unasked."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+import typer
+
+from sfumato.cli.options import ModelOptions, ReplyOptions, System, with_option_groups
+from sfumato.cli.prompts import piped_lines, stdin_is_terminal
+from sfumato.cli.show import show_reply
+from sfumato.cli.signals import interruptible
+from sfumato.cli.terminal import complain, note
+from sfumato.errors import ContextError, PromptError
+
+_COMMAND = re.compile(r"/[a-z]+")
+_COMMANDS = "/clear starts over; /exit or Ctrl-D leaves"
+
+
+@with_option_groups
+def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> None:
+    """Hold a conversation. /clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cancels a reply."""
+    llm = model.load()
+    interactive = stdin_is_terminal()
+    opening = [{"role": "system", "content": system}] if system else []
+    history, refused = opening, False
+    for line in filter(None, map(str.strip, _typed_lines() if interactive else piped_lines())):
+        if line == "/exit":
+            break
+        if line == "/clear":
+            history = opening
+            if interactive:
+                note("The conversation is cleared.", "dim")
+            continue
+        asked = [*history, {"role": "user", "content": line}]
+        try:
+            if _COMMAND.fullmatch(line):
+                raise PromptError(f"there is no command {line}: {_COMMANDS}")
+            history = [*asked, {"role": "assistant", "content": show_reply(llm, asked, options).text}]
+        except PromptError as error:
+            advice = "; this turn was left out (shorten it, or /clear)" if isinstance(error, ContextError) else ""
+            complain(f"{error}{advice}")
+            refused = True
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            note("Cancelled. The conversation stands as it was before this turn.", "dim")
+    if refused and not interactive:
+        raise typer.Exit(1)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # Windows' console edits lines by itself
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one turn
+
+    note(f"{_COMMANDS}; Ctrl-C cancels a reply.", "dim")
+    warned = False
+    while True:
+        try:
+            with interruptible():
+                line = _ask()
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        except KeyboardInterrupt:
+            # The first one may have been meant for a reply that had just ended.
+            print(file=sys.stderr)
+            if warned:
+                raise
+            note("Ctrl-C again leaves.", "dim")
+            warned = True
+        else:
+            warned = False
+            yield line
+
+
+def _ask() -> str:
+    print(file=sys.stderr)
+    if sys.stdout.isatty():
+        return input("> ")
+    print("> ", end="", file=sys.stderr, flush=True)  # `input` would write it among the answers
+    return input()

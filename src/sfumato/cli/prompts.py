@@ -1,0 +1,72 @@
+"""Reads prompts from files and pipes, however an editor or a shell saved them."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sfumato.errors import PromptError
+
+# Far beyond any context. It keeps a model file, passed by mistake, from being read into memory.
+_MAX_CHARACTERS = 16_000_000
+_STDIN = "standard input"
+
+
+def read_prompt(argument: str | None, file: Path | None) -> str:
+    """The argument, then the file; with neither, what is piped in. The file `-` is standard input."""
+    parts = [argument] if argument and argument.strip() else []
+    if file is None and argument is None and not stdin_is_terminal():
+        file = Path("-")
+    if file is not None:
+        name = _STDIN if file == Path("-") else str(file)
+        with _opened(file, name) as stream:
+            parts.append(_checked(stream.read(_MAX_CHARACTERS + 1), name))
+        if not parts[-1].strip():
+            raise PromptError(f"the prompt is empty: {name} holds no text")
+    if not parts:
+        raise PromptError("the prompt is empty: give it as an argument, with --file, or through a pipe")
+    return "\n\n".join(parts)
+
+
+def piped_lines() -> Iterator[str]:
+    """Each line as soon as it arrives, so that another program can hold a conversation."""
+    with _opened(Path("-"), _STDIN) as stream:
+        while line := stream.readline(_MAX_CHARACTERS + 1):
+            yield _checked(line, _STDIN)
+
+
+def stdin_is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def input_is_waiting() -> bool:
+    """Whether a pipe or file on standard input holds unread bytes. It takes none, as they may be a script's own."""
+    with suppress(ImportError, OSError):  # Windows has no such call
+        import fcntl
+        import termios
+
+        return not stdin_is_terminal() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
+
+
+@contextmanager
+def _opened(file: Path, name: str) -> Iterator[io.TextIOWrapper]:
+    piped = file == Path("-")
+    try:
+        with open(0 if piped else file, "rb", closefd=not piped) as raw:
+            # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
+            yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
+    except OSError as error:
+        raise PromptError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeError:
+        raise PromptError(f"{name} is not UTF-8 or UTF-16 text; if it is text, save it as UTF-8") from None
+
+
+def _checked(text: str, name: str) -> str:
+    if "\0" in text:
+        raise PromptError(f"{name} holds binary data, not text")
+    if len(text) > _MAX_CHARACTERS:
+        raise PromptError(f"{name} is too long for a prompt: over {_MAX_CHARACTERS:,} characters")
+    return text

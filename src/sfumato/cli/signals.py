@@ -1,0 +1,38 @@
+"""Makes Ctrl-C clean at any moment.
+
+A KeyboardInterrupt inside `import torch`, a download thread or interpreter shutdown can be swallowed, printed, or
+turned into an abort. So by default a signal ends the process on the spot, and code with something to tidy asks for the
+exception with `interruptible`.
+"""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def exit_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # a shell starts its background jobs deaf to Ctrl-C
+            signal.signal(number, _exit)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Within it, Ctrl-C raises KeyboardInterrupt."""
+    before = signal.getsignal(signal.SIGINT)
+    if before is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _exit(number: int, _frame: object) -> None:
+    if os.isatty(1) and os.environ.get("TERM") != "dumb":
+        with suppress(OSError):
+            os.write(1, b"\r\x1b[J\x1b[?25h")  # wipe a live canvas and show the cursor
+    os._exit(128 + number)
