@@ -14,7 +14,8 @@ from torch import Tensor
 from sfumato.ops.types import NOT_FINITE, Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
 from sfumato.quant import Role, Weight, unpack
 
-First, Second = TypeVar("First"), TypeVar("Second")
+First = TypeVar("First")
+Second = TypeVar("Second")
 _SLICE = 1 << 24  # values unpacked at a time: the whole embedding would be 3 GB
 
 
@@ -186,9 +187,9 @@ def gated(gate_up: Tensor) -> Tensor:
 def split_heads(projected: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """[R, all heads * D] -> normed and turned queries [R, heads, D], keys and values [R, kv heads, D]."""
     raw = projected.unflatten(1, (-1, len(heads.query_gain)))
-    queries = rms_norm(raw[:, : heads.count], eps, heads.query_gain)
-    keys = rms_norm(raw[:, heads.count : heads.count + heads.kv_count], eps, heads.key_gain)
-    values = rms_norm(raw[:, -heads.kv_count :], eps)  # in a global layer these are the raw keys again
+    queries = rms_norm(raw[:, : heads.query_heads], eps, heads.query_gain)
+    keys = rms_norm(raw[:, heads.query_heads : heads.query_heads + heads.kv_heads], eps, heads.key_gain)
+    values = rms_norm(raw[:, -heads.kv_heads :], eps)  # in a global layer these are the raw keys again
     return _turn(queries, heads), _turn(keys, heads), values
 
 

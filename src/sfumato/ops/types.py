@@ -6,6 +6,7 @@ V vocabulary, E experts, K experts a token, D head size.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sfumato.quant import Scaled, Weight
@@ -24,8 +25,8 @@ class Reader(NamedTuple):
 class Heads(NamedTuple):
     """What turns a layer's projection into queries, keys and values."""
 
-    count: int
-    kv_count: int
+    query_heads: int
+    kv_heads: int
     query_gain: Tensor  # [D]
     key_gain: Tensor  # [D]
     cos: Tensor  # float32 [R, D / 2]
@@ -48,6 +49,17 @@ class Routes(NamedTuple):
     # The same choices by expert, from a back end that gets them for free:
     counts: Tensor | None = None  # int32 [E]
     members: Tensor | None = None  # int32 [E, R]: row * K + choice, for the first counts[e] entries
+
+    def by_expert(self, experts: int) -> "Routes":
+        """With `counts` and `members` filled in. It makes no host read."""
+        if self.members is not None:
+            return self
+        chosen = self.experts.flatten().long()
+        taken = (chosen == torch.arange(experts, device=chosen.device)[:, None]).cumsum(1, dtype=torch.int32)
+        order = torch.arange(len(chosen), device=chosen.device)
+        members = taken.new_zeros(experts, len(self.experts))
+        members[chosen, taken[chosen, order] - 1] = order.int()
+        return self._replace(counts=taken[:, -1].contiguous(), members=members)
 
 
 class Prediction(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sfumato.errors import OptionError
-from sfumato.quant.packed import Index, Packed
+from sfumato.quant.packed import Index, Packed, Weight
 
 BLOCK = 32
 BLOCK_BYTES = {"q4_0": 18, "q8_0": 34}
@@ -76,6 +76,16 @@ def pack(weight: Tensor, format: str) -> Packed:
     encode = {"q4_0": _to_q4_0, "q8_0": _to_q8_0}[format]
     data = torch.cat([encode(rows.float().view(len(rows), -1, BLOCK)) for rows in slices])
     return Blocks(format, data.view(*outer, -1, BLOCK_BYTES[format]))
+
+
+def take(weight: Weight, index: Tensor) -> Weight:
+    """`weight[index]`, still packed."""
+    if isinstance(weight, Blocks):
+        return Blocks(weight.format, weight.data[index])
+    if isinstance(weight, Scaled):
+        return Scaled(weight.values.view(torch.uint8)[index].view(FP8), weight.scales[index])
+    assert isinstance(weight, Tensor)  # a back end's own layout is made last
+    return weight[index]
 
 
 def _to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:

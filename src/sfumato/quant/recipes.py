@@ -10,7 +10,7 @@ from typing import Literal
 from sfumato.errors import OptionError
 
 Role = Literal["experts", "dense", "embedding"]
-Recipe = Mapping[Role, str]  # a role that is absent stays unpacked
+Recipe = Mapping[Role | None, str]  # a role that is absent stays unpacked
 
 RECIPES: dict[str, Recipe] = {
     "q4_0": {"experts": "q4_0", "dense": "q8_0", "embedding": "q8_0"},

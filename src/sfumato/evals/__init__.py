@@ -1,0 +1,1 @@
+"""Measurements: task scores and speed."""
