@@ -45,7 +45,7 @@ class Painter:
             rows.pop()
         start = max(0, min(start, len(rows) - room))  # where not everything fits, the draft comes before the lead
         below = max(0, len(rows) - start - room)
-        return [*rows[start : start + room], _wrap(_status(draft, below), width, [[]])[0]]
+        return [*rows[start : start + room], _status(draft, below, width)]
 
     def _tokens(self, draft: Draft, previous: Draft | None) -> Iterator[Segment]:
         for position, piece in enumerate(self._visible_pieces(draft)):
@@ -102,17 +102,21 @@ def _paint(piece: str, band: int, accepted: bool, revised: bool) -> tuple[Segmen
     return Segment(text.removesuffix(word), style), Segment(word, style + _REVISED)
 
 
-def _status(draft: Draft | None, rows_below: int) -> list[Segment]:
+def _status(draft: Draft | None, rows_below: int, width: int) -> Row:
+    """In a narrow window the bar goes first, then the facts, from the last."""
     if draft is None:
         return [Segment("…", _FAINT)]
     accepted, size = sum(draft.accepted), len(draft.accepted)
+    facts = [f"canvas {draft.canvas + 1}", f"step {draft.step + 1}", f"{accepted}/{size} accepted"]
+    if rows_below:
+        facts.append(f"{rows_below} more below")
     filled = _BAR_CELLS * accepted // size
-    more = f" · {rows_below} more below" if rows_below else ""
-    return [
-        Segment("━" * filled, _INKS[1]),
-        Segment("─" * (_BAR_CELLS - filled), _FAINT),
-        Segment(f" canvas {draft.canvas + 1} · step {draft.step + 1} · {accepted}/{size} accepted{more}", _FAINT),
-    ]
+    bar = [Segment("━" * filled, _INKS[1]), Segment("─" * (_BAR_CELLS - filled) + " ", _FAINT)]
+    if _BAR_CELLS + len(" · ".join(facts)) >= width:
+        bar = []
+    while len(" · ".join(facts)) > width:
+        facts.pop()
+    return [*bar, Segment(" · ".join(facts), _FAINT)]
 
 
 def _wrap(segments: Iterable[Segment], width: int, rows: list[list[Segment]]) -> list[list[Segment]]:
@@ -123,7 +127,7 @@ def _wrap(segments: Iterable[Segment], width: int, rows: list[list[Segment]]) ->
             if text == "\t":
                 text = " " * max(0, min(_TAB_CELLS - column % _TAB_CELLS, width - column - 1))
             while text:
-                length = 0 if text == "\n" else _fitting(text, width - column) or int(column == 0)
+                length = 0 if text == "\n" else _fitting(text, max(0, width - column)) or int(column == 0)
                 if length:
                     rows[-1].append(Segment(text[:length], style))
                     column += cell_len(text[:length])
@@ -136,4 +140,7 @@ def _wrap(segments: Iterable[Segment], width: int, rows: list[list[Segment]]) ->
 
 def _fitting(text: str, cells: int) -> int:
     """How many characters from the start of `text` fit in `cells`."""
-    return bisect(range(1, min(len(text), 4 * cells + 4) + 1), cells, key=lambda length: cell_len(text[:length]))
+    if text.isascii():
+        return min(len(text), cells)
+    longest = min(len(text), 4 * cells + 4)  # combining marks take no cell
+    return bisect(range(1, longest + 1), cells, key=lambda length: cell_len(text[:length]))

@@ -51,7 +51,7 @@ class ReplyOptions:
     max_tokens: Annotated[int | None, _reply(metavar="N", min=1, help="Cut the reply after this many tokens.")] = None
     seed: Annotated[int | None, _reply(metavar="N", help="Makes the reply repeatable.")] = None
     stop: Annotated[list[str] | None, _reply(metavar="TEXT", help="End the answer before this. Repeatable.")] = None
-    think: Annotated[bool, _reply("--think", help="Let the model think before it answers.")] = False
+    think: Annotated[bool, _reply("--think", metavar="", help="Let the model think before it answers.")] = False
     steps: Annotated[int | None, _sampler(metavar="N", min=1, help="The most steps for one canvas.")] = None
     entropy_bound: Annotated[float | None, _sampler(help="How much doubt one step may accept, in nats.")] = None
     t_min: Annotated[float | None, _sampler(help="The temperature that the steps fall towards.")] = None

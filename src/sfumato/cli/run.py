@@ -19,11 +19,15 @@ from sfumato.cli.trace import Trace
 def run(
     options: ReplyOptions,
     model: ModelOptions,
-    prompt: Annotated[str | None, typer.Argument(help="What to ask. Without it: --file, or what is piped in.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="What to ask. Without it: --file, or what is piped in.")
+    ] = None,
     file: Annotated[
         Path | None, typer.Option(metavar="PATH", help="A text file to put after the prompt; - is standard input.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the whole reply as one JSON object.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", metavar="", help="Print the whole reply as a JSON object.")
+    ] = False,
     trace: Annotated[Path | None, typer.Option(metavar="PATH", help="Write every step to a JSON Lines file.")] = None,
     system: System = None,
 ) -> None:

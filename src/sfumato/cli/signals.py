@@ -10,6 +10,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from sfumato.cli.escapes import RESTORE
+
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -34,5 +36,5 @@ def interruptible() -> Iterator[None]:
 def _exit(number: int, _frame: object) -> None:
     if os.isatty(1) and os.environ.get("TERM") != "dumb":
         with suppress(OSError):
-            os.write(1, b"\r\x1b[J\x1b[?25h")  # wipe a live canvas and show the cursor
+            os.write(1, RESTORE.encode())
     os._exit(128 + number)

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.segment import Segment, Segments
+from rich.console import COLOR_SYSTEMS, Console
+from rich.segment import Segment
+
+from sfumato.cli.escapes import HIDE_CURSOR, RESTORE, WIPE_DOWN, WIPE_ROW, WRAP_OFF, WRAP_ON, up
 
 Row = Sequence[Segment]
 
@@ -14,9 +16,6 @@ _VISIBLE: dict[int, str | None] = {
     **dict.fromkeys([*range(0x202A, 0x202F), *range(0x2066, 0x206A)], "\ufffd"),  # these reorder the text around them
     ord("\r"): None,
 }
-_WIPE_BELOW, _WIPE_ROW = "\x1b[J", "\x1b[2K"
-_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
-_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 
 
 def harmless(text: str) -> str:
@@ -61,22 +60,24 @@ class LiveRegion:
 
     def draw(self, rows: Sequence[Row]) -> None:
         """There must be at least one row, and no more than the terminal has."""
-        segments = []
-        for row in rows:
-            segments += [Segment(_WIPE_ROW), *row, Segment.line()]
-        segments.insert(-1 - len(rows[-1]), Segment(_WIPE_BELOW))
-        with self._console.capture() as frame:
-            self._console.print(Segments(segments[:-1]), end="", crop=False)
-        back = f"\x1b[{len(rows) - 1}A" if len(rows) > 1 else ""
+        *upper, last = ["".join(map(self._styled, row)) for row in rows]
+        # Row by row, since wiping everything first would flicker.
+        frame = "".join(f"{WIPE_ROW}{row}\r\n" for row in upper) + WIPE_DOWN + last
         # Terminals disagree on the width of some characters. With wrapping off, a row is one row regardless.
-        self._write(f"{_HIDE_CURSOR}{_WRAP_OFF}\r{frame.get()}\r{back}{_WRAP_ON}")
+        self._write(f"{HIDE_CURSOR}{WRAP_OFF}\r{frame}\r{up(len(upper))}{WRAP_ON}")
 
     def keep(self, lines: str) -> None:
         """Puts whole lines where the region was. The terminal wraps them, so they copy and reflow as one."""
-        self._write(f"\r{_WIPE_BELOW}{harmless(lines)}")
+        self._write(WIPE_DOWN + harmless(lines))
 
     def close(self) -> None:
-        self._write(f"\r{_WIPE_BELOW}{_WRAP_ON}{_SHOW_CURSOR}")
+        self._write(RESTORE)
+
+    def _styled(self, segment: Segment) -> str:
+        if not segment.style:
+            return segment.text
+        style = segment.style.without_color if self._console.no_color else segment.style
+        return style.render(segment.text, color_system=COLOR_SYSTEMS.get(self._console.color_system or ""))
 
     def _write(self, text: str) -> None:
         self._console.file.write(text)

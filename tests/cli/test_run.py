@@ -1,0 +1,141 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import sfumato
+from sfumato.cli.options import ModelOptions
+
+QUICK = ["--seed", 1, "--max-tokens", 20, "--steps", 3]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return sfumato.load(tiny).generate("Hi", seed=1, max_tokens=20, steps=3)
+
+
+def test_a_pipe_gets_the_librarys_answer(invoke, tiny, expected):
+    result = invoke("run", "Hi", "--model", tiny, *QUICK)
+    assert expected.text
+    assert (result.status, result.out) == (0, expected.text.removesuffix("\n") + "\n")
+
+
+def test_a_cut_off_reply_is_noted(invoke, tiny):
+    run = ["run", "Hi", "--model", tiny, "--seed", 1, "--steps", 3]
+    assert invoke(*run, "--max-tokens", 1).err == "sfumato: the reply was cut off after 1 token by --max-tokens\n"
+    assert invoke(*run, "--context", 20).err == "sfumato: the reply was cut off after 2 tokens by the context of 20\n"
+
+
+def test_json_and_trace(invoke, tiny, expected, tmp_path):
+    reply = json.loads(invoke("run", "Hi", "--model", tiny, *QUICK, "--json", "--trace", tmp_path / "t.jsonl").out)
+    assert (reply["text"], reply["token_ids"], reply["seed"]) == (expected.text, expected.token_ids, 1)
+
+    header, *events, last = map(json.loads, (tmp_path / "t.jsonl").read_text().splitlines())
+    assert (header["format"], header["version"], header["backend"]) == ("sfumato-trace", 1, reply["backend"])
+    assert len(header["prompt_ids"]) == reply["usage"]["prompt_tokens"]
+    drafts = [event for event in events if event["event"] == "draft"]
+    assert len(drafts) == reply["steps"]
+    assert list(drafts[0]) == ["event", "canvas", "step", "input_ids", "token_ids", "entropy", "accepted", "text"]
+    assert "".join(event["text"] for event in events if event["event"] == "commit") == reply["text"]
+    assert last["event"] == "finished"
+    assert last["reply"].items() <= reply.items()
+
+
+def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
+    loading = {"model": str(tiny), "device": "cpu", "dtype": "float32", "backend": "reference", "context": 99}
+    loading |= {"threads": 1, "quantize": "q8_0"}
+    writing = {"max_tokens": 2, "seed": -5, "steps": 2, "entropy_bound": 0.5, "t_min": 0.1, "t_max": 0.2}
+    writing |= {"stability_threshold": 0, "confidence_threshold": 0.25}
+    llm, seen = sfumato.load(tiny), []
+    stream = llm.stream
+    monkeypatch.setattr(llm, "stream", lambda *args, **given: seen.append((*args, given)) or stream(*args, **given))
+    monkeypatch.setattr(sfumato, "load", lambda **given: seen.append(given) or llm)
+
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (loading | writing).items()]
+    assert invoke("run", "Hi", *flags, "--think", "--stop", "a", "--stop", "b", "--system", "S").status == 0
+    messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
+    assert seen == [loading, (messages, writing | {"think": True, "stop": ["a", "b"]})]
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        ([" \n"], 1, "the prompt is empty"),
+        (["\udcff"], 1, "is not valid Unicode"),
+        (["Hi", "--model", "/no/such/model"], 1, "/no/such/model"),
+        (["Hi", "--context", 5], 1, "the prompt has 18 tokens"),
+        (["Hi", "--t-min", "nan"], 1, "t_min"),
+        (["Hi", "--stop", ""], 1, "stop"),
+        (["Hi", "--backend", "fast"], 1, "backend"),
+        (["Hi", "--sed", 1], 2, "--sed"),
+        (["Hi", "--max-tokens", 0], 2, "--max-tokens"),
+        (["Hi", "--steps", "many"], 2, "--steps"),
+        (["Hi", "--seed"], 2, "--seed"),
+        (["Hi", "there"], 2, "there"),
+    ],
+)
+def test_a_mistake_gets_one_line(invoke, tiny, args, status, message):
+    result = invoke("run", "--model", tiny, *args)
+    assert (result.status, result.out, result.err.count("\n")) == (status, "", 1)
+    assert result.err.startswith("sfumato: ")
+    assert message in result.err
+
+
+def test_an_unwritable_trace_fails_before_the_model_loads(invoke, tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelOptions, "load", lambda self: pytest.fail("loaded"))
+    result = invoke("run", "Hi", "--trace", tmp_path)
+    assert (result.status, result.err) == (1, f"sfumato: cannot write the trace {tmp_path}: Is a directory\n")
+
+
+def test_version_and_bare_help(invoke):
+    assert invoke("--version").out == f"sfumato {sfumato.__version__}\n"
+    assert "Hold a conversation" in invoke().out
+
+
+@pytest.mark.parametrize("args", [["--help"], ["run", "--help"]])
+def test_help_imports_no_torch(args):
+    command = [sys.executable, "-X", "importtime", "-m", "sfumato", *args]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "numpy", "triton", "huggingface_hub"})
+
+
+def test_a_pipe_gets_exact_utf8_whatever_the_environment(piped):
+    result = piped("run", stdin="é\x1b[1m\n".encode("utf-16"), env={"FORCE_COLOR": "1", "PYTHONIOENCODING": "ascii"})
+    assert (result.status, result.out, result.err) == (0, "é\x1b[1m\n", "")
+
+
+def test_piped_input_beside_an_argument(piped):
+    assert piped("run", "Sum up", "--file", "-", stdin=b"text").out == "Sum up\n\ntext\n"
+    result = piped("run", "Sum up", stdin=b"text")
+    assert (result.out, result.err.count("--file -")) == ("Sum up\n", 1)
+
+
+def test_warnings_and_errors_are_one_harmless_line(piped):
+    assert piped("run", "warn").err == "sfumato: warning: slow path\n"
+    assert piped("run", "fail").err == "sfumato: [bold]NaN␛[2J\n"
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_closed_pipe_is_quiet(start, flags):
+    process = start("run", "Hi", *flags)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_gets_one_line(start):
+    with open("/dev/full", "w") as full:
+        process = start("run", "Hi", stdout=full)
+    assert (process.stderr.read(), process.wait()) == (b"sfumato: [Errno 28] No space left on device\n", 1)
+
+
+def test_ctrl_c_cannot_be_swallowed_while_loading(start):
+    process = start("run", "Hi", "--model", "stuck")
+    process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(10), process.stdout.read(), process.stderr.read()) == (130, b"", b"")
