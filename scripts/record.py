@@ -4,7 +4,8 @@
     python scripts/record.py docs/demo.svg --slow 12 -- sfumato run "Solve this sudoku: 53..7...."
 
 The command runs in a pseudo-terminal (so on Linux or macOS), and pyte plays the terminal. The picture needs no script
-and no font file, so GitHub shows it. If it is slowed down, it says so in its corner.
+and no font file, so GitHub shows it. If it is slowed down, it says so in its corner. Long waits, such as for the
+model to load, are shortened.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import pyte
 
 CELL_WIDTH, CELL_HEIGHT, MARGIN = 9, 20, 18
 BACKGROUND, FOREGROUND = "#14161c", "#e6e3dc"
-SHADES = {"░": 0.25, "▒": 0.5}  # drawn as boxes, because fonts differ too much in these
+HAZE = "░"  # drawn as a box, because fonts differ too much in it
 LONGEST_PAUSE, FINAL_PAUSE = 1.2, 4.0  # seconds
 
 Row = tuple[pyte.screens.Char, ...]
@@ -76,15 +77,15 @@ def run(command: list[str], columns: int, lines: int) -> Iterator[tuple[float, b
 
 def draw_row(row: Row) -> str:
     shapes, column = [], 0
-    for (colour, bold, italic, underline, shade), cells in itertools.groupby(
-        row, lambda cell: (cell.fg, cell.bold, cell.italics, cell.underscore, SHADES.get(cell.data))
+    for (colour, bold, italic, underline, haze), cells in itertools.groupby(
+        row, lambda cell: (cell.fg, cell.bold, cell.italics, cell.underscore, cell.data == HAZE)
     ):
         placed = list(enumerate((cell.data for cell in cells), column))
         left, width = column * CELL_WIDTH, len(placed) * CELL_WIDTH
         column += len(placed)
         fill = "" if colour == "default" else f' fill="{css_colour(colour)}"'
-        if shade:
-            shapes.append(f'<rect x="{left}" y="3" width="{width}" height="15" rx="2" opacity="{shade}"{fill}/>')
+        if haze:
+            shapes.append(f'<rect x="{left}" y="3" width="{width}" height="15" rx="2" opacity=".3"{fill}/>')
         elif glyphs := [(x, data) for x, data in placed if data.strip()]:
             # Each glyph is placed by itself, so the grid holds in whichever monospace font the reader has.
             places = " ".join(str(x * CELL_WIDTH) for x, _ in glyphs)

@@ -29,7 +29,9 @@ def some(element):
 
 def schema(depth):
     inner = schema(depth - 1) if depth else st.just({})
-    return record(
+    array = record({"type": st.just("array"), "items": inner})
+    mapping = record({"type": st.just("object"), "properties": st.dictionaries(NAME, inner, min_size=1, max_size=2)})
+    anything = record(
         {},
         type=KIND,
         description=st.none() | TEXT,
@@ -40,6 +42,7 @@ def schema(depth):
         items=inner,
         additionalProperties=inner | st.booleans(),
     )
+    return anything | array | mapping
 
 
 def content(text):

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 
-from sfumato.cli.terminal import Row, harmless
+from sfumato.cli.terminal import FAINT, Row, harmless
 from sfumato.engine.events import Draft
 from sfumato.text.markers import THOUGHT_LABEL, Marker
 
@@ -22,7 +22,7 @@ from sfumato.text.markers import THOUGHT_LABEL, Marker
 _BANDS = (0.02, 0.15, 0.5, 1.2)
 _INKS = (Style(), *(Style(color=f"color({number})") for number in (30, 136, 168, 103)))  # teal, ochre, rose, violet
 _HAZE = len(_BANDS)
-_REJECTED, _REVISED, _FAINT = Style(italic=True), Style(bold=True, underline=True), Style(dim=True)
+_REJECTED, _REVISED = Style(italic=True), Style(bold=True, underline=True)
 
 _ENDS = frozenset({"<eos>", "<pad>", Marker.TURN_END.value, Marker.RESULT.value})
 _MARKER = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:bos|unk|mask)>")
@@ -105,18 +105,18 @@ def _paint(piece: str, band: int, accepted: bool, revised: bool) -> tuple[Segmen
 def _status(draft: Draft | None, rows_below: int, width: int) -> Row:
     """In a narrow window the bar goes first, then the facts, from the last."""
     if draft is None:
-        return [Segment("…", _FAINT)]
+        return [Segment("…", FAINT)]
     accepted, size = sum(draft.accepted), len(draft.accepted)
     facts = [f"canvas {draft.canvas + 1}", f"step {draft.step + 1}", f"{accepted}/{size} accepted"]
     if rows_below:
         facts.append(f"{rows_below} more below")
     filled = _BAR_CELLS * accepted // size
-    bar = [Segment("━" * filled, _INKS[1]), Segment("─" * (_BAR_CELLS - filled) + " ", _FAINT)]
+    bar = [Segment("━" * filled, _INKS[1]), Segment("─" * (_BAR_CELLS - filled) + " ", FAINT)]
     if _BAR_CELLS + len(" · ".join(facts)) >= width:
         bar = []
     while len(" · ".join(facts)) > width:
         facts.pop()
-    return [*bar, Segment(" · ".join(facts), _FAINT)]
+    return [*bar, Segment(" · ".join(facts), FAINT)]
 
 
 def _wrap(segments: Iterable[Segment], width: int, rows: list[list[Segment]]) -> list[list[Segment]]:

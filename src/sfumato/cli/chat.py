@@ -31,7 +31,7 @@ def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> N
         if line == "/clear":
             history = opening
             if interactive:
-                note("The conversation is cleared.", "dim")
+                note("The conversation is cleared.")
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
@@ -45,7 +45,7 @@ def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> N
         except KeyboardInterrupt:
             if not interactive:
                 raise
-            note("Cancelled. The conversation stands as it was before this turn.", "dim")
+            note("Cancelled. The conversation stands as it was before this turn.")
     if refused and not interactive:
         raise typer.Exit(1)
 
@@ -56,7 +56,7 @@ def _typed_lines() -> Iterator[str]:
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one turn
 
-    note(f"{_COMMANDS}; Ctrl-C cancels a reply.", "dim")
+    note(f"{_COMMANDS}; Ctrl-C cancels a reply.")
     warned = False
     while True:
         try:
@@ -70,7 +70,7 @@ def _typed_lines() -> Iterator[str]:
             print(file=sys.stderr)
             if warned:
                 raise
-            note("Ctrl-C again leaves.", "dim")
+            note("Ctrl-C again leaves.")
             warned = True
         else:
             warned = False

@@ -20,7 +20,7 @@ def run(
     options: ReplyOptions,
     model: ModelOptions,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="[PROMPT]", help="What to ask. Without it: --file, or what is piped in.")
+        str | None, typer.Argument(metavar="PROMPT", help="What to ask. Without it: --file, or what is piped in.")
     ] = None,
     file: Annotated[
         Path | None, typer.Option(metavar="PATH", help="A text file to put after the prompt; - is standard input.")

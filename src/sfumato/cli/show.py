@@ -112,7 +112,7 @@ def _report(reply: Reply, llm: "LLM", options: ReplyOptions, speed: bool) -> Non
             f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s",
             _count(reply.steps, "step"),
         ]
-        note(" · ".join([*figures, f"{llm.backend} back end"]), "dim")
+        note(" · ".join([*figures, f"{llm.backend} back end"]))
 
 
 def _count(number: int, noun: str) -> str:

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 from rich.console import COLOR_SYSTEMS, Console
 from rich.segment import Segment
+from rich.style import Style
 
 from sfumato.cli.escapes import HIDE_CURSOR, RESTORE, WIPE_DOWN, WIPE_ROW, WRAP_OFF, WRAP_ON, up
 
 Row = Sequence[Segment]
+
+FAINT = Style(color="color(244)")  # a middle grey, since not every terminal can dim
 
 _VISIBLE: dict[int, str | None] = {
     **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # Unicode's control pictures
@@ -27,7 +30,7 @@ def can_draw(console: Console) -> bool:
     return console.file.isatty() and not (console.is_dumb_terminal or console.legacy_windows)
 
 
-def note(message: str, style: str = "") -> None:
+def note(message: str, style: Style | None = FAINT) -> None:
     """One line on stderr."""
     console = Console(stderr=True)
     line = harmless(" ".join(part.strip() for part in message.splitlines()))
@@ -38,7 +41,7 @@ def note(message: str, style: str = "") -> None:
 
 
 def complain(message: object) -> None:
-    note(f"sfumato: {message}")
+    note(f"sfumato: {message}", style=None)
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:
