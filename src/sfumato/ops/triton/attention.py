@@ -1,0 +1,55 @@
+"""Launch the attention kernels."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from sfumato.ops.triton.card import Card
+from sfumato.ops.triton.kernels import attention as kernels
+from sfumato.ops.triton.products import new_operand, parts
+from sfumato.ops.triton.tiles import tile_for
+from sfumato.ops.types import Heads, Operand, Pages
+from sfumato.quant import Weight
+
+MOST_SPLITS = 16
+
+
+def store(card: Card, projected: Tensor, heads: Heads, pages: Pages, eps: float) -> Tensor:
+    (rows, width), (_, page, kv_heads, size) = projected.shape, pages.keys.shape
+    queries = card.empty(projected.dtype, rows, heads.query_heads, size)
+    card.launch(
+        kernels.store, (rows, 3), projected, heads.query_gain, heads.key_gain, heads.cos, heads.sin,
+        queries, pages.keys, pages.values, pages.table, pages.lengths,
+        rows // len(pages.lengths), pages.table.stride(0), eps, heads.query_heads, kv_heads, size, width, page,
+        num_warps=8 if size > 256 else 4,
+    )  # fmt: skip
+    return queries
+
+
+def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weight) -> Operand:
+    (rows, heads, size), (_, page, kv_heads, _) = queries.shape, pages.keys.shape
+    requests, padded = len(pages.lengths), max(16, next_power_of_2(size))
+    tile = tile_for(card, "attend_512" if size > 256 else "attend_256", "", rows, queries.element_size())
+    columns = min(tile.n, padded)
+    blocks = cdiv(rows // requests * heads // kv_heads, tile.t)
+    splits = max(1, min(MOST_SPLITS, card.processors // (padded // columns * blocks * requests * kv_heads)))
+
+    out = new_operand(card, queries.dtype, reader, rows, heads * size)
+    partial, log_totals = out, None
+    if splits > 1:
+        partial = card.empty(queries.dtype, rows, heads, splits, size)
+        log_totals = card.empty(torch.float32, rows, heads, splits)
+    card.launch(
+        kernels.attend, (splits * padded // columns, blocks, requests * kv_heads),
+        queries, pages.keys, pages.values, pages.table, pages.lengths, *parts(partial), log_totals,
+        rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0, causal,
+        tile.t, tile.k, padded, columns, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if splits > 1:
+        pieces = next_power_of_2(splits)
+        places = max(1, 4096 // (pieces * padded))
+        card.launch(
+            kernels.join_splits, (cdiv(rows * heads, places),), partial, log_totals, *parts(out), rows * heads, splits,
+            heads, size, places, pieces, padded, num_warps=4,
+        )  # fmt: skip
+    return out

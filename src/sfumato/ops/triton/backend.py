@@ -1,0 +1,99 @@
+"""The ops, on Triton's kernels. No op reads anything back to the host."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from sfumato.ops.reference import First, Ops, Second
+from sfumato.ops.triton import attention, products, sampler
+from sfumato.ops.triton.card import Card
+from sfumato.ops.triton.kernels import norms
+from sfumato.ops.triton.layout import Panels
+from sfumato.ops.triton.products import new_operand, parts
+from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
+from sfumato.quant import Blocks, Role, Weight
+
+
+class TritonOps(Ops):
+    name = "triton"
+
+    def __init__(self, card: Card, dtype: torch.dtype, eps: float) -> None:
+        super().__init__(card.device, dtype, eps)
+        self.card, self.capturable = card, card.device.type == "cuda"
+        self._side = torch.cuda.Stream(card.device) if self.capturable else None
+
+    def fall_back(self, op: str) -> None:
+        setattr(self, op, getattr(Ops, op).__get__(self))
+        self.fallbacks.append(op)
+        self.capturable = False  # several twins read from the device
+
+    def prepare(self, weight: Weight, role: Role) -> Weight:
+        return Panels.of(weight) if isinstance(weight, Blocks) else weight
+
+    def both(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+        if self._side is None or not torch.cuda.is_current_stream_capturing():
+            return first(), second()
+        main = torch.cuda.current_stream()
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            aside = first()
+        results = aside, second()
+        main.wait_stream(self._side)
+        return results
+
+    def linear(self, x: Operand, weight: Weight) -> Tensor:
+        out = self.card.empty(self.dtype, x.shape[0], weight.shape[0])
+        products.product(self.card, "widen" if weight.shape[0] > weight.shape[1] else "narrow", x, weight, out)
+        return out
+
+    def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
+        return products.mlp(self.card, self.dtype, x, gate_up, down, None)
+
+    def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:
+        return products.route(self.card, x, router, expert_scale, top_k)
+
+    def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
+        each = products.mlp(self.card, self.dtype, x, gate_up, down, routes.by_expert(down.shape[0]))
+        return each.unflatten(0, routes.experts.shape)
+
+    def norm(self, x: Tensor, reader: Reader) -> Operand:
+        out = self._operand(x, reader)
+        self._by_row(norms.norm, x, reader.gain, *parts(out), self.eps, x.shape[1])
+        return out
+
+    def add_and_norm(
+        self, x: Tensor, branch: Tensor, gain: Tensor, readers: Sequence[Reader]
+    ) -> tuple[Tensor, list[Operand]]:
+        stream, outs = self.card.empty(x.dtype, *x.shape), [self._operand(x, reader) for reader in readers]
+        each = [tensor for reader, out in zip(readers, outs, strict=True) for tensor in (reader.gain, *parts(out))]
+        self._by_row(norms.add_and_norm, x, branch, gain, stream, *each, self.eps, x.shape[1])
+        return stream, outs
+
+    def merge_and_norm(
+        self, x: Tensor, dense: Tensor, sparse: Tensor, gains: Sequence[Tensor], scalar: Tensor, reader: Reader
+    ) -> tuple[Tensor, Operand]:
+        stream, out = self.card.empty(x.dtype, *x.shape), self._operand(x, reader)
+        tensors = dense, sparse, *gains, scalar, stream, reader.gain, *parts(out)
+        self._by_row(norms.merge_and_norm, x, *tensors, self.eps, x.shape[1], sparse.shape[1])
+        return stream, out
+
+    def store(self, projected: Tensor, heads: Heads, pages: Pages) -> Tensor:
+        return attention.store(self.card, projected, heads, pages, self.eps)
+
+    def attend(self, queries: Tensor, pages: Pages, causal: bool, reader: Weight) -> Operand:
+        return attention.attend(self.card, queries, pages, causal, reader)
+
+    def predict(
+        self, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
+    ) -> Prediction:
+        return sampler.predict(self.card, hidden, embedding, cap, temperature, uniform)
+
+    def accept(self, prediction: Prediction, noise: Tensor, previous: Tensor, streak: Tensor, rule: Tensor) -> Verdict:
+        return sampler.accept(self.card, prediction, noise, previous, streak, rule)
+
+    def _operand(self, x: Tensor, reader: Reader) -> Operand:
+        return new_operand(self.card, self.dtype, reader.weight, len(x), x.shape[1])
+
+    def _by_row(self, kernel: object, x: Tensor, *args: object) -> None:
+        self.card.launch(kernel, (len(x),), x, *args, num_warps=8)

@@ -1,0 +1,40 @@
+"""The card that kernels are launched on. Every launch and every output buffer goes through here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Card:
+    device: torch.device
+    capability: int  # 86 for an RTX 3090, 89 for a 4090, 90 for an H100, 120 for a 5090
+    processors: int
+    shared_memory: int  # bytes that one program may use
+    poison: bool = False  # fill new buffers with rubbish, to prove that kernels write all of them
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return cls(device, 89, 8, 99 << 10)  # the interpreter plays a small card that has FP8
+        found = torch.cuda.get_device_properties(device)
+        return cls(device, 10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def early_launch(self) -> bool:
+        return self.capability == 90  # later cards have it too, but it has been tried only here
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        if self.poison:
+            tensor.view(torch.uint8).fill_(255)  # NaN in every float type, -1 in every integer type
+        return tensor
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        kernel[grid](*args, EARLY=self.early_launch, launch_pdl=self.early_launch, **options)

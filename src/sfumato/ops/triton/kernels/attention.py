@@ -1,0 +1,133 @@
+"""Attention straight from the paged cache, for a canvas and for causal prefill."""
+
+import triton
+import triton.language as tl
+
+from sfumato.ops.triton.kernels.common import FP8_MAX, LOWEST, dot, get, narrow, put, wait_for_inputs
+
+
+@triton.jit(do_not_specialize=["tokens", "most_pages"], do_not_specialize_on_alignment=["table"])
+def store(
+    projected, query_gain, key_gain, cos, sin, queries, keys, values, table, lengths, tokens, most_pages, eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    """Norm and turn one row's queries, keys or values, and put the last two in their page."""
+    wait_for_inputs(EARLY)
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    projected, cos, sin = projected + row * WIDTH, cos + row * (D // 2), sin + row * (D // 2)
+    if part == 0:
+        _heads(projected, queries + row * HEADS * D, query_gain, cos, sin, eps, HEADS, D)
+    else:
+        request = tl.program_id(0) // tokens
+        position = tl.load(lengths + request) + tl.program_id(0) % tokens
+        page = tl.load(table + request * most_pages + position // PAGE).to(tl.int64)
+        slot = (page * PAGE + position % PAGE) * (KV_HEADS * D)
+        if part == 1:
+            _heads(projected + HEADS * D, keys + slot, key_gain, cos, sin, eps, KV_HEADS, D)
+        else:
+            _heads(projected + (WIDTH - KV_HEADS * D), values + slot, None, cos, sin, eps, KV_HEADS, D)
+
+
+@triton.jit
+def _heads(source, target, gain, cos, sin, eps, HEADS: tl.constexpr, D: tl.constexpr):
+    heads, pairs = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    where, inside = heads * D + pairs, (heads < HEADS) & (pairs < D // 2)
+    low, high = get(source + where, inside), get(source + where + D // 2, inside)
+    factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / D + eps)[:, None]
+    if gain is not None:
+        low, high = low * get(gain + pairs, pairs < D // 2), high * get(gain + pairs + D // 2, pairs < D // 2)
+        c, s = get(cos + pairs, pairs < D // 2), get(sin + pairs, pairs < D // 2)
+        low, high = low * c - high * s, high * c + low * s
+    put(target + where, low * factor, inside)
+    put(target + where + D // 2, high * factor, inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "most_pages", "splits"], do_not_specialize_on_alignment=["table"])
+def attend(
+    queries, keys, values, table, lengths, out, out_scales, log_totals, tokens, most_pages, splits,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Flash attention for BM (token, head) pairs that share one key/value head, and BV columns of their output.
+
+    A canvas has too few rows to fill a card, so the keys are shared out among `splits` programs. Each then writes
+    its own result and the log of its total weight, for `join_splits`. Lengths are read here, not passed, so the
+    same launch serves any context.
+    """
+    wait_for_inputs(EARLY)
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    block = tl.num_programs(1) - 1 - tl.program_id(1)  # in a causal pass the last rows take longest
+    split, dims_out = tl.program_id(0) // (BD // BV), tl.program_id(0) % (BD // BV) * BV + tl.arange(0, BV)
+    request, kv_head = tl.program_id(2) // KV_HEADS, tl.program_id(2) % KV_HEADS
+    pairs, dims = block * BM + tl.arange(0, BM), tl.arange(0, BD)
+    token = pairs // GROUP
+    live, row = token < tokens, (request * tokens + token).to(tl.int64)
+    place = row * HEADS + kv_head * GROUP + pairs % GROUP
+    q = tl.load(queries + place[:, None] * D + dims[None, :], live[:, None] & (dims[None, :] < D), other=0.0)
+
+    length = tl.load(lengths + request)
+    first, end = 0, length + tokens
+    if CAUSAL:
+        end = tl.minimum(end, length + (block * BM + BM - 1) // GROUP + 1)
+    if WINDOW:
+        first = tl.maximum(0, length + (block * BM // GROUP if CAUSAL else 0) - WINDOW + 1)
+    steps = tl.cdiv(end, BN) - first // BN
+    begin, finish = first // BN + split * steps // splits, first // BN + (split + 1) * steps // splits
+
+    highest, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
+    mixed = tl.zeros((BM, BV), tl.float32)
+    table += request * most_pages
+    within = tl.arange(0, BN)[:, None] * (KV_HEADS * D) + kv_head * D
+    page = tl.load(table + begin * BN // PAGE, begin < finish, other=0)
+    for step in range(begin, finish):
+        seen = step * BN + tl.arange(0, BN)
+        start = (page.to(tl.int64) * PAGE + step * BN % PAGE) * (KV_HEADS * D)
+        # Read one step ahead, or every load of keys would wait for this one first.
+        page = tl.load(table + (step + 1) * BN // PAGE, step + 1 < finish, other=0)
+        written = (seen < end)[:, None]  # the rest of the last page may hold anything, NaN included
+        k = tl.load(keys + start + (within + dims[None, :]), written & (dims[None, :] < D), other=0.0)
+        v = tl.load(values + start + (within + dims_out[None, :]), written & (dims_out[None, :] < D), other=0.0)
+        if CAUSAL:
+            distance = (length + token)[:, None] - seen[None, :]
+            visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        else:
+            visible = ((seen >= first) & (seen < end))[None, :]
+        scores = tl.where(visible, dot(q, tl.trans(k), None), -float("inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        total, highest = total * decay + tl.sum(weights, 1), higher
+        mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
+
+    total = tl.maximum(total, 1e-30, tl.PropagateNan.ALL)  # a split may have had no keys
+    mixed *= (1 / total)[:, None]
+    if log_totals is not None:
+        place = place * splits + split
+        tl.store(log_totals + place, highest + tl.log(total), live)
+    _emit(out, out_scales, mixed, place, row, live, dims_out, D)
+
+
+@triton.jit(do_not_specialize=["places", "splits"])
+def join_splits(
+    partial, log_totals, out, out_scales, places, splits,
+    HEADS: tl.constexpr, D: tl.constexpr, BM: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
+    place, split, dims = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.arange(0, BS), tl.arange(0, BD)
+    pieces, present = place[:, None] * splits + split[None, :], (place < places)[:, None] & (split < splits)[None, :]
+    logs = tl.load(log_totals + pieces, present, other=LOWEST)
+    results = get(partial + pieces[:, :, None] * D + dims[None, None, :], present[:, :, None] & (dims < D)[None, None, :])
+    shares = tl.exp(logs - tl.max(logs, 1)[:, None])
+    mixed = tl.sum(results * (shares / tl.sum(shares, 1)[:, None])[:, :, None], 1)
+    _emit(out, out_scales, mixed, place, place // HEADS, place < places, dims, D)
+
+
+@triton.jit
+def _emit(out, out_scales, mixed, place, row, live, dims, D: tl.constexpr):
+    if out_scales is not None:
+        # Values are normed without a gain, so none of them, and no mean of them, exceeds sqrt(D). That gives FP8
+        # a safe scale with no search for the largest.
+        SCALE: tl.constexpr = D**0.5 / FP8_MAX
+        tl.store(out_scales + row, SCALE, live)
+        mixed *= 1 / SCALE
+    put(out + place[:, None] * D + dims[None, :], mixed, live[:, None] & (dims[None, :] < D))

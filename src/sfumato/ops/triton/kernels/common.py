@@ -1,0 +1,67 @@
+"""Small pieces that the kernels share."""
+
+import triton
+import triton.language as tl
+
+from sfumato import quant
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FP8_MAX = tl.constexpr(quant.FP8_MAX)
+LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf minus -inf is NaN
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr):
+    """From Hopper on, a kernel can be launched while the one before it still runs, which hides the launch.
+
+    Each kernel therefore starts here, before it touches memory.
+    """
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def dot(a, b, total):
+    if INTERPRETED:  # the interpreter multiplies bfloat16 wrongly
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round float32 to `dtype`."""
+    if INTERPRETED and (dtype == tl.bfloat16 or dtype == tl.float8e4nv):
+        # The interpreter's own rounding is faulty, so hand it values that need none.
+        dropped: tl.constexpr = 16 if dtype == tl.bfloat16 else 20
+        bits = (x.to(tl.int32, bitcast=True) + (1 << dropped - 1)) >> dropped << dropped
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    return x.to(dtype)
+
+
+@triton.jit
+def put(pointers, x, mask):
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def get(pointers, mask):
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def fp8_scale(x, axis: tl.constexpr):
+    return tl.maximum(tl.max(tl.abs(x), axis), 1e-20) / FP8_MAX
+
+
+@triton.jit
+def tanh(x):
+    return 1 - tl.fdiv(2.0, tl.exp(2 * tl.minimum(x, 15.0, tl.PropagateNan.ALL)) + 1)
+
+
+@triton.jit
+def gelu(x):
+    return 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x * x * x)))

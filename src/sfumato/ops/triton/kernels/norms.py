@@ -1,0 +1,74 @@
+"""A layer's seven norms and two residual additions, in two kernels. One program takes one row.
+
+Each also rounds its output to FP8 when it is given somewhere to put the scale.
+"""
+
+import triton
+import triton.language as tl
+
+from sfumato.ops.triton.kernels.common import fp8_scale, get, put, wait_for_inputs
+
+
+@triton.jit
+def norm(x, gain, out, scales, eps, H: tl.constexpr, EARLY: tl.constexpr):
+    wait_for_inputs(EARLY)
+    row, columns, inside = _place(H)
+    _emit(out, scales, _unit(get(x + row * H + columns, inside), eps, H) * get(gain + columns, inside), H)
+
+
+@triton.jit
+def add_and_norm(
+    x, branch, gain, stream, gain_a, out_a, scales_a, gain_b, out_b, scales_b, gain_c, out_c, scales_c, eps,
+    H: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
+    row, columns, inside = _place(H)
+    # Every load comes before the first reduction, so that their waits overlap.
+    values, added, own = get(x + row * H + columns, inside), get(branch + row * H + columns, inside), get(gain + columns, inside)
+    a, b, c = get(gain_a + columns, inside), get(gain_b + columns, inside), get(gain_c + columns, inside)
+    values += _unit(added, eps, H) * own
+    put(stream + row * H + columns, values, inside)
+    unit = _unit(values, eps, H)
+    _emit(out_a, scales_a, unit * a, H)
+    _emit(out_b, scales_b, unit * b, H)
+    _emit(out_c, scales_c, unit * c, H)
+
+
+@triton.jit
+def merge_and_norm(
+    x, dense, sparse, dense_gain, sparse_gain, gain, scalar, stream, next_gain, out, scales, eps,
+    H: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
+    row, columns, inside = _place(H)
+    values, from_mlp = get(x + row * H + columns, inside), get(dense + row * H + columns, inside)
+    a, b = get(dense_gain + columns, inside), get(sparse_gain + columns, inside)
+    c, d, factor = get(gain + columns, inside), get(next_gain + columns, inside), tl.load(scalar).to(tl.float32)
+    from_experts = tl.zeros_like(values)
+    for part in tl.static_range(PARTS):
+        from_experts += get(sparse + (row * PARTS + part) * H + columns, inside)
+    branch = _unit(from_mlp, eps, H) * a + _unit(from_experts, eps, H) * b
+    values = (values + _unit(branch, eps, H) * c) * factor
+    put(stream + row * H + columns, values, inside)
+    _emit(out, scales, _unit(values, eps, H) * d, H)
+
+
+@triton.jit
+def _place(H: tl.constexpr):
+    columns = tl.arange(0, triton.next_power_of_2(H))
+    return tl.program_id(0).to(tl.int64), columns, columns < H
+
+
+@triton.jit
+def _unit(x, eps, H: tl.constexpr):
+    return x * tl.rsqrt(tl.sum(x * x) / H + eps)
+
+
+@triton.jit
+def _emit(out, scales, values, H: tl.constexpr):
+    row, columns, inside = _place(H)
+    if scales is not None:
+        scale = fp8_scale(values, 0)
+        tl.store(scales + row, scale)
+        values *= 1 / scale
+    put(out + row * H + columns, values, inside)

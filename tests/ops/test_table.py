@@ -1,0 +1,59 @@
+"""The op table on every back end. Triton's kernels run on a GPU if there is one, else in its interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sfumato.config import AttentionConfig, ModelConfig
+from sfumato.ops.cases import cases_for, run_case
+from sfumato.ops.cpu import CpuOps
+from sfumato.quant import recipe_named
+
+TINY = ModelConfig(
+    vocab=1280, hidden=128, mlp_width=192, experts=6, top_k=2, expert_width=64, canvas=24, is_sliding=(True, False),
+    sliding=AttentionConfig(4, 2, 32, 1e4, window=40), full=AttentionConfig(4, 1, 64, 1e6, 0.25),
+)  # fmt: skip
+# No size here is a power of two or fills a tile.
+AWKWARD = ModelConfig(
+    vocab=1111, hidden=96, mlp_width=160, experts=5, top_k=3, expert_width=32, canvas=7, is_sliding=(True, False),
+    sliding=AttentionConfig(4, 2, 24, 1e4, window=5), full=AttentionConfig(12, 3, 8, 1e6, 0.25),
+)  # fmt: skip
+
+
+def problems(ops, config, quantize, **sizes):
+    cases = cases_for(config, recipe_named(quantize), ops.device, ops.dtype, **sizes)
+    return [f"{case.op} {case.label}: {problem}" for case in cases if (problem := run_case(case, ops).problem)]
+
+
+@pytest.mark.parametrize("config", [TINY, AWKWARD], ids=["tiny", "awkward"])
+@pytest.mark.parametrize("quantize", [None, "q4_0", "q8_0"])
+def test_cpu(config, quantize):
+    ops = CpuOps(torch.device("cpu"), torch.float32, config.eps)
+    assert problems(ops, config, quantize, rows=[1, config.canvas, 70], requests=2) == []
+
+
+@pytest.mark.parametrize("config", [TINY, AWKWARD], ids=["tiny", "awkward"])
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [("float32", None), ("bfloat16", "q4_0"), ("bfloat16", "fp8"), ("float16", "q4_0-fp8")]
+)
+def test_triton(triton_ops, config, dtype, quantize):
+    assert problems(triton_ops(getattr(torch, dtype)), config, quantize, requests=2) == []
+
+
+def test_triton_with_one_row_and_with_every_height_of_tile(triton_ops):
+    assert problems(triton_ops(torch.float32), replace(TINY, is_sliding=(True,)), None, rows=[1, 90]) == []
+
+
+def test_fp8_weights_on_a_card_without_fp8(triton_ops):
+    ops = triton_ops(torch.bfloat16)
+    ops.card.capability = 86
+    assert problems(ops, AWKWARD, "fp8") == []
+
+
+@pytest.mark.parametrize("fault", [lambda x: x * 1.001, lambda x: x.index_fill(0, torch.tensor([3]), torch.nan)])
+def test_the_table_notices_a_small_error_and_an_unwritten_row(fault):
+    ops = CpuOps(torch.device("cpu"), torch.float32, TINY.eps)
+    right = ops.mlp
+    ops.mlp = lambda *inputs: fault(right(*inputs))
+    assert [problem.split()[0] for problem in problems(ops, TINY, None)] == ["mlp"]
