@@ -1,0 +1,1 @@
+"""Train the one `Model` with DiffusionGemma's objective. `sfumato.train.mini` is the recipe for the built-in model."""

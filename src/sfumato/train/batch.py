@@ -1,0 +1,78 @@
+"""From prompts and replies to the arrays of one training step. All its chance is drawn here, on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sfumato.config import ModelConfig
+from sfumato.errors import OptionError
+
+Array = TypeVar("Array")
+_PAD, _EOS = 0, 1
+_MARGIN = 1e-4  # keeps the noise level off 0 and 1
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The defaults are Google's."""
+
+    causal_weight: float = 1.0  # of the encoder's next-token loss
+    response_only: bool = False  # leave the prompt out of that loss
+    balance_weight: float = 0.0  # of the loss that spreads tokens over the experts
+    heavy_noise: float = 0.0  # the share of examples whose noise level is drawn from the top quarter only
+
+
+class Example(NamedTuple):
+    prompt: Sequence[int]
+    reply: Sequence[int]  # with the marker that ends its turn
+    task: int = 0  # losses are reported by task
+
+    def least_length(self, canvas: int) -> int:
+        """The tokens that its last canvas reads."""
+        return len(self.prompt) + (len(self.reply) - 1) // canvas * canvas
+
+
+class Batch(NamedTuple, Generic[Array]):
+    """Rows come in random order, and the first `conditioned(B)` of them get self-conditioning."""
+
+    tokens: Array  # [B, T]: the prompt, the clean reply, its fill, then padding
+    scored: Array  # bool [B, T]: the positions whose next token counts in the causal loss
+    starts: Array  # [B]: where the chosen canvas begins
+    clean: Array  # [B, C]
+    noisy: Array  # [B, C]
+    tasks: Array  # [B]
+
+
+HostBatch = Batch[NDArray[np.generic]]
+
+
+def conditioned(rows: int) -> int:
+    """Half, rather than a coin for each row: the same odds, but the first pass has a fixed shape and half the cost."""
+    return rows // 2
+
+
+def collate(
+    examples: Sequence[Example], length: int, config: ModelConfig, objective: Objective, rng: np.random.Generator
+) -> HostBatch:
+    """The encoder reads `length` tokens a row. A last canvas may overhang that, and loses only its causal loss."""
+    rows, canvas = len(examples), config.canvas
+    if rows < 2:
+        raise OptionError("a batch needs two examples or more, since half of it is self-conditioned")
+    tokens, scored = np.full((rows, length + canvas), _PAD), np.zeros((rows, length), bool)
+    starts, tasks = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+    for row, example in zip(rng.permutation(rows), examples, strict=True):
+        if not example.prompt or not example.reply or example.least_length(canvas) > length:
+            raise OptionError(f"an example needs a prompt and a reply whose last canvas starts within {length} tokens")
+        first, end = len(example.prompt), example.least_length(canvas) + canvas
+        tokens[row, :end] = _EOS
+        tokens[row, : first + len(example.reply)] = [*example.prompt, *example.reply]
+        scored[row, first - 1 if objective.response_only else 0 : min(end, length) - 1] = True
+        starts[row], tasks[row] = first + canvas * rng.integers((end - first) // canvas), example.task
+
+    clean = np.take_along_axis(tokens, starts[:, None] + np.arange(canvas), axis=1)
+    level = rng.uniform(np.where(rng.random(rows) < objective.heavy_noise, 0.75, _MARGIN), 1 - _MARGIN)
+    noisy = np.where(rng.random(clean.shape) < level[:, None], rng.integers(config.vocab, size=clean.shape), clean)
+    return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks)

@@ -1,0 +1,1 @@
+"""The recipe for `mini`, the built-in model. See docs/mini.md."""

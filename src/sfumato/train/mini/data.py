@@ -1,0 +1,100 @@
+"""`mini`'s training data: which tasks, in which conversations and in which shapes, as a function of (seed, step)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from random import Random
+
+import numpy as np
+
+from sfumato.config import ModelConfig
+from sfumato.evals.tasks import conversation, counting, extraction, other, puzzles, sudoku
+from sfumato.evals.tasks.case import Case
+from sfumato.text import prompt_ids
+from sfumato.text.markers import Marker
+from sfumato.train.batch import Example, HostBatch, Objective, collate
+from sfumato.train.mini.tokenizer import QuickTokenizer
+
+TASKS = ("sudoku", "wrong size", "extract", "count", "other")
+_CLUES = ((0, 0), (25, 30), (25, 30), (28, 36), (32, 46), (40, 80))  # 0 leaves a puzzle minimal
+_CLUE_WEIGHTS = (25, 15, 15, 22, 18, 5)
+_TURN_TOKENS = 10  # the markers and role names around one exchange
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One fixed shape. Long conversations have their own, so that the common short ones are not padded to them."""
+
+    length: int
+    rows: float  # as a share of the batch size
+    weights: tuple[int, ...]  # of TASKS
+    history: float  # the share of examples with earlier turns
+    preamble: float  # the share with a system prompt, and the share with thinking
+
+
+SHORT = Bucket(128, 1, (67, 2, 19, 6, 6), history=0.05, preamble=0.05)
+MEDIUM = Bucket(448, 3 / 8, (33, 3, 22, 30, 12), history=0.65, preamble=0.2)
+LONG = Bucket(1536, 3 / 32, (30, 3, 22, 25, 20), history=0.9, preamble=0.2)
+CYCLE = (SHORT, MEDIUM, SHORT, SHORT, LONG, SHORT, MEDIUM, SHORT, SHORT, MEDIUM, SHORT)
+
+_tokenizer = cache(QuickTokenizer)  # one for each process
+
+
+@dataclass(frozen=True)
+class MiniData:
+    config: ModelConfig
+    objective: Objective
+    seeds: Sequence[puzzles.Puzzle]
+    batch: int
+    seed: int
+
+    def __call__(self, step: int) -> HostBatch:
+        bucket, rng = CYCLE[step % len(CYCLE)], Random(f"mini {self.seed} {step}")
+        examples = [self.example(rng, bucket) for _ in range(max(2, round(self.batch * bucket.rows)))]
+        return collate(examples, bucket.length, self.config, self.objective, np.random.default_rng([self.seed, step]))
+
+    def example(self, rng: Random, bucket: Bucket) -> Example:
+        tokenizer, (task,) = _tokenizer(), rng.choices(TASKS, bucket.weights)
+        while True:
+            case = self._case(rng, task, bucket.length)
+            reply = [*tokenizer.encode(case.reply), tokenizer.marker(Marker.TURN_END.value)]
+            system = conversation.system_prompt(rng) if rng.random() < bucket.preamble else None
+            think = rng.random() < bucket.preamble
+            prompt = prompt_ids(tokenizer, conversation.messages(case, (), system), think)
+            example = Example(prompt, reply, TASKS.index(task))
+            room = bucket.length - example.least_length(self.config.canvas)
+            if room >= 0 and rng.random() < bucket.history:
+                history = self._history(rng, rng.randint(room // 3, room))
+                example = example._replace(
+                    prompt=prompt_ids(tokenizer, conversation.messages(case, history, system), think)
+                )
+            if example.least_length(self.config.canvas) <= bucket.length:
+                return example
+
+    def _history(self, rng: Random, room: int) -> list[Case]:
+        """Earlier exchanges of about `room` tokens at most."""
+        history, encode, misses = [], _tokenizer().encode, 0
+        while misses < 2 and room > 3 * _TURN_TOKENS:
+            case = self._case(rng, rng.choices(TASKS, (30, 3, 30, 12, 25))[0], room // 2)
+            if rng.random() < 0.08:  # a reply that was cut short, or that another model wrote
+                case = case._replace(reply=rng.choice((case.reply[: rng.randint(1, 60)], other.other(rng).prompt)))
+            size = len(encode(f"user\n{case.prompt}")) + len(encode(f"model\n{case.reply}")) + _TURN_TOKENS
+            if size > room:
+                misses += 1
+            else:
+                history.append(case)
+                room -= size
+        return history
+
+    def _case(self, rng: Random, task: str, length: int) -> Case:
+        if task == "extract":
+            return extraction.extract(rng)
+        if task == "count":
+            return counting.count(rng)
+        if task == "other":
+            return other.other(rng, rng.randint(1, max(1, length // 32)) if rng.random() < 0.35 else 1)
+        puzzle = puzzles.vary(rng, rng.choice(self.seeds), rng.randint(*rng.choices(_CLUES, _CLUE_WEIGHTS)[0]))
+        if task == "wrong size":
+            return sudoku.wrong_size(rng, puzzle)
+        # The tokenizer turns every grid into rows, so the other forms add only the words around them.
+        return sudoku.as_grid(rng, puzzle) if rng.random() < 0.08 else sudoku.in_rows(rng, puzzle)

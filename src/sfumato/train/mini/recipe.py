@@ -1,0 +1,103 @@
+"""`mini`'s shape and settings, and the run that turns them into a model folder."""
+
+import math
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from sfumato.checkpoint import write_checkpoint
+from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig
+from sfumato.errors import CheckpointError
+from sfumato.evals.tasks import counting, puzzles
+from sfumato.model import Model, export
+from sfumato.train.batch import Objective
+from sfumato.train.feed import feed
+from sfumato.train.initial import new_model
+from sfumato.train.loop import Schedule, train
+from sfumato.train.mini.data import TASKS, MiniData
+from sfumato.train.mini.tokenizer import VOCAB, build_tokenizer, tokenizer_files
+from sfumato.train.ops import TrainingOps
+from sfumato.train.optimizer import Rates
+from sfumato.train.trainer import Trainer, write_whole
+
+CONFIG = ModelConfig(
+    vocab=VOCAB,
+    hidden=192,
+    mlp_width=192,
+    experts=8,
+    top_k=2,
+    expert_width=64,
+    # A low base gives enough fast pairs to tell a grid's rows and columns apart.
+    sliding=AttentionConfig(6, 6, 32, rope_base=100.0, window=256),
+    # Every pair that turns does so several times within the trained length, so longer prompts bring no new angles.
+    full=AttentionConfig(6, 6, 32, rope_base=1e4, rope_fraction=0.5),
+    is_sliding=(True, True, True, False) * 2,
+    canvas=96,
+    max_context=2048,
+)
+# A prompt's clues and names are random, so predicting them teaches nothing. A half-clean canvas gives any Sudoku away,
+# so half of the examples are nearly all noise.
+OBJECTIVE = Objective(causal_weight=0.25, response_only=True, balance_weight=0.003, heavy_noise=0.5)
+STATE = Path("training", "state.safetensors")
+
+
+@dataclass(frozen=True)
+class Run:
+    out: Path
+    device: torch.device
+    schedule: Schedule
+    batch: int
+    puzzles: int
+    seed: int = 0
+    workers: int = 0
+    compute: torch.dtype = torch.float32
+    compiled: bool = False
+    graph: bool = False
+    resume: bool = False
+
+
+def make_mini(run: Run) -> int:
+    """Train, write the model to `run.out`, and return the number of steps taken in all."""
+    state, rates = run.out / STATE, Rates()
+    if state.exists() and not run.resume:
+        raise CheckpointError(f"{run.out} holds a run already: give --resume, or another folder")
+    for name, content in tokenizer_files().items():  # first, so that a folder that cannot be written is found early
+        write_whole(run.out / name, content)
+    data = MiniData(CONFIG, OBJECTIVE, _seed_puzzles(run.puzzles, run.workers), run.batch, run.seed)
+
+    model = new_model(CONFIG, TrainingOps(run.device, CONFIG.eps, run.compute, run.compiled), run.seed)
+    _order_numbers(model)
+    trainer = Trainer(model, OBJECTIVE, rates, run.graph)
+    identity = {"seed": run.seed, "batch": run.batch, "puzzles": run.puzzles, "model": asdict(CONFIG)}
+    if run.resume:
+        trainer.restore(state, identity)
+        if run.schedule.deadline is None:
+            trainer.progress = trainer.steps / run.schedule.steps
+
+    def save() -> None:
+        write_checkpoint(run.out, CONFIG, SamplerConfig(), export(model), torch.bfloat16)
+        trainer.save(state, identity)
+
+    with closing(feed(data, trainer.steps, run.workers)) as batches:
+        train(trainer, batches, run.schedule, TASKS, save)
+    return trainer.steps
+
+
+def _seed_puzzles(count: int, workers: int) -> list[puzzles.Puzzle]:
+    if not workers:
+        return [puzzles.seed_puzzle(index) for index in range(count)]
+    with ProcessPoolExecutor(workers) as pool:
+        return list(pool.map(puzzles.seed_puzzle, range(count), chunksize=4))
+
+
+@torch.no_grad()
+def _order_numbers(model: Model) -> None:
+    """Start a third of each number's embedding as waves of its value, in which adding is a rotation."""
+    tokenizer, numbers, waves = build_tokenizer(), range(counting.HIGHEST + 1), CONFIG.hidden // 6
+    angles = torch.tensor(numbers)[:, None] * math.pi * len(numbers) ** -torch.linspace(0, 1, waves)
+    code = torch.cat([angles.cos(), angles.sin()], 1) * (2 / CONFIG.hidden) ** 0.5
+    ids = [tokenizer.token_to_id(str(number)) for number in numbers]
+    model.get_parameter("embedding")[ids, : 2 * waves] = code.to(model.ops.device)
