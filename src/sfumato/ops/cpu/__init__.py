@@ -1,7 +1,6 @@
-"""The native back end."""
+"""The native back end: the C++ in `csrc/`, and the Python that hands it tensors."""
 
-from sfumato.ops.reference import Ops
+from sfumato.ops.cpu.interleaved import Interleaved
+from sfumato.ops.cpu.ops import CpuOps
 
-
-class CpuOps(Ops):
-    name = "cpu"
+__all__ = ["CpuOps", "Interleaved"]

@@ -1,0 +1,64 @@
+# Builds the native CPU back end. Without the tools for that the package still installs, and runs on PyTorch alone.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(sfumato LANGUAGES NONE)
+
+option(SFUMATO_REQUIRE_NATIVE "Fail if the extension cannot be built" OFF)
+option(SFUMATO_SANITIZE "Build with ASan and UBSan" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT Python_FOUND)
+  set(level WARNING)
+  if(SFUMATO_REQUIRE_NATIVE)
+    set(level FATAL_ERROR)
+  endif()
+  message(${level} "No C++ compiler, or no Python headers: the native CPU back end cannot be built.")
+  return()
+endif()
+
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/module.cpp csrc/matrix.cpp csrc/processor.cpp csrc/threads.cpp csrc/kernels/portable.cpp
+  csrc/ops/attention.cpp csrc/ops/expect.cpp csrc/ops/norms.cpp csrc/ops/predict.cpp csrc/ops/products.cpp)
+target_include_directories(_native PRIVATE csrc)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+if(NOT MSVC)
+  # The kernels rely on NaN and on the order of their sums, whatever CXXFLAGS says.
+  target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -fno-math-errno -ffp-contract=off)
+endif()
+
+# Asks the compiler rather than the host, which is right when cross-compiling too.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("
+  #if !defined(__x86_64__) && !defined(_M_X64)
+  #error
+  #endif
+  int main() {}" SFUMATO_X86)
+if(SFUMATO_X86)
+  target_sources(_native PRIVATE csrc/kernels/avx2.cpp)
+  target_compile_definitions(_native PRIVATE SFUMATO_AVX2)
+  if(MSVC)
+    set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "/arch:AVX2")
+  else()
+    set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  endif()
+endif()
+
+if(SFUMATO_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${sanitizers})
+  target_link_options(_native PRIVATE ${sanitizers})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION sfumato/ops/cpu)

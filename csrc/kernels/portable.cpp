@@ -1,0 +1,118 @@
+// The kernels in plain C++, for any processor. This is also the definition of each primitive that another
+// instruction set has to supply before it includes table.inl.
+#include <math.h>
+#include <string.h>
+
+#include "kernels/kernels.h"
+
+namespace sfumato {
+namespace {
+
+constexpr Size LANES = 8;
+
+struct Vec {
+    float v[LANES];
+};
+
+template <class Lane>
+inline Vec each(Lane lane) {
+    Vec out;
+    for (int i = 0; i < LANES; ++i) out.v[i] = lane(i);
+    return out;
+}
+
+template <class To, class From>
+inline To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+inline Vec splat(float x) { return each([&](int) { return x; }); }
+inline Vec load(const float* p) { return each([&](int i) { return p[i]; }); }
+inline void store(float* p, Vec a) { memcpy(p, a.v, sizeof a.v); }
+inline Vec operator+(Vec a, Vec b) { return each([&](int i) { return a.v[i] + b.v[i]; }); }
+inline Vec operator-(Vec a, Vec b) { return each([&](int i) { return a.v[i] - b.v[i]; }); }
+inline Vec operator*(Vec a, Vec b) { return each([&](int i) { return a.v[i] * b.v[i]; }); }
+inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.v[i] / b.v[i]; }); }
+inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
+// These two return `b` if either is NaN.
+inline Vec larger(Vec a, Vec b) { return each([&](int i) { return a.v[i] > b.v[i] ? a.v[i] : b.v[i]; }); }
+inline Vec smaller(Vec a, Vec b) { return each([&](int i) { return a.v[i] < b.v[i] ? a.v[i] : b.v[i]; }); }
+inline Vec magnitude(Vec a) { return each([&](int i) { return fabsf(a.v[i]); }); }
+inline Vec swap_pairs(Vec a) { return each([&](int i) { return a.v[i ^ 1]; }); }
+inline Vec zero_if_less(Vec x, Vec a, Vec b) { return each([&](int i) { return a.v[i] < b.v[i] ? 0 : x.v[i]; }); }
+
+inline Vec shift_to_exponent(Vec a) {
+    return each([&](int i) { return same_bits<float>(same_bits<std::uint32_t>(a.v[i]) << 23); });
+}
+
+inline float sum(Vec a) { return ((a.v[0] + a.v[4]) + (a.v[2] + a.v[6])) + ((a.v[1] + a.v[5]) + (a.v[3] + a.v[7])); }
+
+inline float largest(Vec a) {
+    float top = a.v[0];
+    for (float value : a.v) top = value > top ? value : top;
+    return top;
+}
+
+inline void add_sums(Vec a, Vec b, Vec c, Vec d, float* out) {
+    out[0] += sum(a), out[1] += sum(b), out[2] += sum(c), out[3] += sum(d);
+}
+
+inline void prefetch(const void*) {}
+
+inline Vec load_halves(const std::uint8_t* p) {
+    return each([&](int i) {
+        const std::uint32_t half = p[2 * i] | p[2 * i + 1] << 8, exponent = half >> 10 & 31, fraction = half & 1023;
+        const std::uint32_t wide = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+        const float value = exponent ? same_bits<float>(wide) : float(fraction) * 0x1p-24f;
+        return half >> 15 ? -value : value;
+    });
+}
+
+// Eight codes: some bits of each byte of two words.
+inline Vec load_words(const std::uint8_t* first, const std::uint8_t* second, int shift, int mask) {
+    return each([&](int i) { return float((i < WORD ? first : second)[i % WORD] >> shift & mask); });
+}
+
+// `x` holds whole numbers within int8, or NaN, for which any code will do.
+inline void store_codes(std::int8_t* out, const Vec (&x)[BLOCK / LANES]) {
+    for (int i = 0; i < BLOCK; ++i) {
+        const float value = x[i / LANES].v[i % LANES];
+        out[i] = std::int8_t(value == value ? value : 0);
+    }
+}
+
+// A brick's codes, row by row in int16, which is a dot product that compilers know how to vectorise.
+template <class Format>
+struct Brick {
+    std::int16_t rows[GROUP][BLOCK];
+
+    explicit Brick(const std::uint8_t* codes) {
+        for (int j = 0; j < Format::BITS; ++j)
+            for (int lane = 0; lane < GROUP; ++lane)
+                for (int i = 0; i < WORD; ++i, ++codes) {
+                    rows[lane][WORD * j + i] = Format::BITS == 4 ? *codes & 15 : *codes;
+                    if constexpr (Format::BITS == 4) rows[lane][WORD * j + i + BLOCK / 2] = *codes >> 4;
+                }
+    }
+
+    // Each row's exact dot product with a block of activations.
+    Vec dot(const std::int8_t* x) const {
+        std::int16_t wide[BLOCK];
+        for (int i = 0; i < BLOCK; ++i) wide[i] = x[i];
+        return each([&](int lane) {
+            int total = 0;
+            for (int i = 0; i < BLOCK; ++i) total += rows[lane][i] * wide[i];
+            return float(total);
+        });
+    }
+};
+
+#include "kernels/table.inl"
+
+}  // namespace
+
+const Kernels PORTABLE = table("portable");
+
+}  // namespace sfumato

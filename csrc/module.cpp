@@ -1,0 +1,280 @@
+// The boundary with Python. Everything is checked here, so that the ops can trust their arguments.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "arrays.h"
+#include "ops/ops.h"
+
+namespace nb = nanobind;
+
+namespace sfumato {
+namespace {
+
+using Arrays = std::vector<Array>;
+
+template <class Names>
+int position(const Names& names, const std::string& name) {
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) throw std::invalid_argument("there are no kernels for " + name + " here");
+    return int(found - names.begin());
+}
+
+std::vector<std::string> instruction_set_names() {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : instruction_sets()) names.push_back(kernels->name);
+    return names;
+}
+
+std::vector<std::string> format_names() {
+    std::vector<std::string> names;
+    for (const FormatKernels& format : PORTABLE.formats) names.push_back(format.name);
+    return names;
+}
+
+// A stack of matrices, with the array that keeps it alive. A lone matrix is a stack of one.
+struct Stack : Matrix {
+    Array array;
+    Size count;
+
+    // float32 [rows, width] or [count, rows, width]
+    explicit Stack(const Array& values) : Matrix{DENSE, nullptr, extent(values, -2), extent(values, -1), 0} {
+        array = values;
+        count = values.ndim() == 2 ? 1 : extent(values, 0);
+        bytes = rows * width * sizeof(float);
+        std::vector<Size> shape{rows, width};
+        if (values.ndim() > 2) shape.insert(shape.begin(), count);
+        data = reinterpret_cast<const std::uint8_t*>(view<float>(values, "a weight", shape));
+        require(values.size() > 0, "a weight must not be empty");
+    }
+
+    // uint8 [count, groups, blocks, bytes of a brick]
+    Stack(const Array& bricks, const std::string& name, Size height)
+        : Matrix{position(format_names(), name), nullptr, height, extent(bricks, 2) * BLOCK, 0},
+          array(bricks),
+          count(extent(bricks, 0)) {
+        require(bricks.size() > 0 && rows > 0 && rows <= Size(bricks.size()), "a weight must not be empty");
+        const Size brick_bytes = PORTABLE.formats[format].brick_bytes;
+        data = view<std::uint8_t>(bricks, "bricks", {count, pieces(rows, GROUP), width / BLOCK, brick_bytes});
+        bytes = bricks.size() / count;
+    }
+
+    const Matrix& alone() const {
+        require(count == 1, "a weight must be one matrix, not a stack");
+        return *this;
+    }
+};
+
+void require_mlp(const Stack& gate_up, const Stack& down) {
+    require(gate_up.rows == 2 * down.width && gate_up.count == down.count, "gate_up and down do not fit each other");
+}
+
+Stream stream_of(const Array& x, float eps) {
+    const Size rows = extent(x, 0), width = extent(x, 1);
+    return {view<float>(x, "x", {rows, width}), rows, width, eps};
+}
+
+float* like(const Stream& stream, const Array& array, const char* name) {
+    return view<float>(array, name, {stream.rows, stream.width});
+}
+
+const float* gain_of(const Stream& stream, const Array& gain) { return view<float>(gain, "a gain", {stream.width}); }
+
+// The cache as a pass of `rows` rows sees it. Pages behind the window may be gone, so they are not checked.
+Pages pages_of(const Arrays& cache, Size window, Size rows) {
+    require(cache.size() == 4, "a cache is keys, values, a table and lengths");
+    const Array &keys = cache[0], &values = cache[1], &table = cache[2], &lengths = cache[3];
+    const std::vector<Size> shape{extent(keys, 0), extent(keys, 1), extent(keys, 2), extent(keys, 3)};
+    const Size requests = extent(table, 0), width = extent(table, 1);
+    const Pages pages{view<float>(keys, "keys", shape),
+                      view<float>(values, "values", shape),
+                      view<std::int32_t>(table, "the page table", {requests, width}),
+                      view<std::int32_t>(lengths, "lengths", {requests}),
+                      shape[1], shape[2], shape[3], requests, width, window};
+    require(keys.size() > 0 && window >= 0, "the cache is empty, or its window is negative");
+    require(requests > 0 && rows % requests == 0, "every request must have the same number of rows");
+    for (Size request = 0; request < requests; ++request) {
+        const Size length = pages.lengths[request], end = pieces(length + rows / requests, pages.page_size);
+        require(length >= 0 && end <= width, "a request does not fit in its page table");
+        const Size first = pages.horizon(length) / pages.page_size;
+        require_indices(pages.table + request * width + first, end - first, shape[0], "page");
+    }
+    return pages;
+}
+
+namespace checked {
+
+void interleave(const Machine& machine, const Array& blocks, const Stack& out) {
+    require(out.format != DENSE, "out must be packed");
+    const Size count = out.width / BLOCK, bytes = PORTABLE.formats[out.format].brick_bytes / GROUP;
+    const std::uint8_t* from = view<std::uint8_t>(blocks, "blocks", {out.count, out.rows, count, bytes});
+    for (Size i = 0; i < out.count; ++i)
+        sfumato::interleave(machine, out.format, from + i * out.rows * count * bytes, out.rows, out.width,
+                            static_cast<std::uint8_t*>(out.array.data()) + i * out.bytes);
+}
+
+// Rows are numbered through the whole stack.
+void decode(const Machine& machine, const Stack& weight, const Array& rows, const Array& out) {
+    require(weight.format != DENSE, "the weight must be packed");
+    const Size count = extent(rows, 0), *chosen = view<Size>(rows, "rows", {count});
+    require_indices(chosen, count, weight.count * weight.rows, "row");
+    float* to = view<float>(out, "out", {count, weight.width});
+    machine.for_rows(count, 8 * weight.width, [&](Size i) {
+        const Matrix matrix = weight[chosen[i] / weight.rows];
+        matrix.read(machine.kernels, chosen[i] % weight.rows, 0, weight.width, to + i * weight.width);
+    });
+}
+
+void linear(const Machine& machine, const Array& x, const Stack& weight, const Array& out) {
+    const Size rows = extent(x, 0);
+    sfumato::linear(machine, view<float>(x, "x", {rows, weight.width}), rows, weight.alone(),
+                    view<float>(out, "out", {rows, weight.rows}));
+}
+
+void mlp(const Machine& machine, const Array& x, const Stack& gate_up, const Stack& down, const Array& out) {
+    const Size rows = extent(x, 0);
+    require_mlp(gate_up, down);
+    sfumato::mlp(machine, view<float>(x, "x", {rows, gate_up.width}), rows, gate_up.alone(), down,
+                 view<float>(out, "out", {rows, down.rows}));
+}
+
+void route(const Machine& machine, const Array& x, const Stack& router, const Array& expert_scale,
+           const Array& experts, const Array& weights) {
+    const Size rows = extent(x, 0), top_k = extent(experts, 1);
+    require(0 < top_k && top_k <= router.rows, "top_k must be from 1 to the number of experts");
+    sfumato::route(machine, view<float>(x, "x", {rows, router.width}), rows, router.alone(),
+                   view<float>(expert_scale, "expert_scale", {router.rows}), top_k,
+                   view<Size>(experts, "experts", {rows, top_k}), view<float>(weights, "weights", {rows, top_k}));
+}
+
+void experts(const Machine& machine, const Array& x, const Array& chosen, const Array& weights, const Stack& gate_up,
+             const Stack& down, const Array& out) {
+    const Size rows = extent(x, 0), top_k = extent(chosen, 1);
+    const Routes routes{view<Size>(chosen, "experts", {rows, top_k}), view<float>(weights, "weights", {rows, top_k}),
+                        top_k};
+    require(top_k > 0, "a row needs at least one expert");
+    require_mlp(gate_up, down);
+    require_indices(routes.experts, rows * top_k, down.count, "expert");
+    sfumato::experts(machine, view<float>(x, "x", {rows, gate_up.width}), rows, routes, gate_up, down,
+                     view<float>(out, "out", {rows, down.rows}));
+}
+
+void norm(const Machine& machine, const Array& x, const Array& gain, float eps, const Array& out) {
+    const Stream stream = stream_of(x, eps);
+    sfumato::norm(machine, stream, {gain_of(stream, gain), like(stream, out, "out")});
+}
+
+// The first gain is the branch's and the first output the new stream. The rest of each are the readers'.
+void add_and_norm(const Machine& machine, const Array& x, const Array& branch, const Arrays& gains, float eps,
+                  const Arrays& outs) {
+    require(!gains.empty() && gains.size() == outs.size(), "each gain needs one output");
+    const Stream stream = stream_of(x, eps);
+    std::vector<Reader> readers;
+    for (std::size_t i = 1; i < gains.size(); ++i)
+        readers.push_back({gain_of(stream, gains[i]), like(stream, outs[i], "out")});
+    sfumato::add_and_norm(machine, stream, {like(stream, branch, "branch"), 1, gain_of(stream, gains[0])}, readers,
+                          like(stream, outs[0], "out"));
+}
+
+void merge_and_norm(const Machine& machine, const Array& x, const Array& dense, const Array& sparse,
+                    const Arrays& gains, float scalar, float eps, const Array& out, const Array& normed) {
+    const Stream stream = stream_of(x, eps);
+    const Size parts = extent(sparse, 1);
+    require(gains.size() == 4, "the gains are the MLP's, the experts', their sum's and the reader's");
+    require(parts > 0, "sparse must have at least one part");
+    sfumato::merge_and_norm(
+        machine, stream, {like(stream, dense, "dense"), 1, gain_of(stream, gains[0])},
+        {view<float>(sparse, "sparse", {stream.rows, parts, stream.width}), parts, gain_of(stream, gains[1])},
+        gain_of(stream, gains[2]), scalar, {gain_of(stream, gains[3]), like(stream, normed, "normed")},
+        like(stream, out, "out"));
+}
+
+void store(const Machine& machine, const Array& projected, const Array& query_gain, const Array& key_gain,
+           const Array& cos, const Array& sin, float eps, const Arrays& cache, Size window, const Array& queries) {
+    const Size rows = extent(projected, 0), count = extent(queries, 1);
+    const Pages pages = pages_of(cache, window, rows);
+    const Size size = pages.head_size, all = extent(projected, 1) / size;
+    require(size % 2 == 0, "the head size must be even");
+    require(all == count + pages.kv_heads || all == count + 2 * pages.kv_heads, "projected does not fit the heads");
+    const Heads heads{count, all,
+                      view<float>(query_gain, "query_gain", {size}), view<float>(key_gain, "key_gain", {size}),
+                      view<float>(cos, "cos", {rows, size / 2}), view<float>(sin, "sin", {rows, size / 2}), eps};
+    sfumato::store(machine, view<float>(projected, "projected", {rows, all * size}), rows / pages.requests, heads,
+                   pages, view<float>(queries, "queries", {rows, count, size}));
+}
+
+void attend(const Machine& machine, const Array& queries, const Arrays& cache, Size window, bool causal,
+            const Array& out) {
+    const Size rows = extent(queries, 0), heads = extent(queries, 1);
+    const Pages pages = pages_of(cache, window, rows);
+    require(heads % pages.kv_heads == 0, "each key head must serve the same number of query heads");
+    sfumato::attend(machine, view<float>(queries, "queries", {rows, heads, pages.head_size}), rows / pages.requests,
+                    heads, pages, causal, view<float>(out, "out", {rows, heads * pages.head_size}));
+}
+
+void logits(const Machine& machine, const Array& hidden, const Stack& embedding, float cap, const Array& out) {
+    const Size rows = extent(hidden, 0);
+    sfumato::logits(machine, view<float>(hidden, "hidden", {rows, embedding.width}), rows, embedding.alone(), cap,
+                    view<float>(out, "out", {rows, embedding.rows}));
+}
+
+void expect(const Machine& machine, const Array& probabilities, const Stack& embedding, const Array& out) {
+    const Size rows = extent(probabilities, 0);
+    const float* from = view<float>(probabilities, "probabilities", {rows, embedding.rows});
+    float* to = view<float>(out, "out", {rows, embedding.width});
+    std::vector<Size> all(rows);
+    std::iota(all.begin(), all.end(), 0);
+    std::fill_n(to, rows * embedding.width, 0.0f);
+    expect_dense(machine, from, all, embedding.alone(), to);
+}
+
+void predict(const Machine& machine, const Array& hidden, const Stack& embedding, float cap, const Array& temperature,
+             const Array& uniform, const Array& best, const Array& sample, const Array& entropy,
+             const Array& expected) {
+    const Size rows = extent(hidden, 0);
+    const Prediction out{view<Size>(best, "best", {rows}), view<Size>(sample, "sample", {rows}),
+                         view<float>(entropy, "entropy", {rows}),
+                         view<float>(expected, "expected", {rows, embedding.width})};
+    sfumato::predict(machine, view<float>(hidden, "hidden", {rows, embedding.width}), rows, embedding.alone(), cap,
+                     view<float>(temperature, "temperature", {rows}), view<float>(uniform, "uniform", {rows}), out);
+}
+
+}  // namespace checked
+}  // namespace
+}  // namespace sfumato
+
+NB_MODULE(_native, module) {
+    using namespace sfumato;
+    const nb::call_guard<nb::gil_scoped_release> unlocked;
+
+    module.attr("GROUP") = GROUP;
+    module.attr("FORMATS") = format_names();
+    module.attr("INSTRUCTION_SETS") = instruction_set_names();
+
+    nb::class_<Stack>(module, "Stack")
+        .def(nb::init<const Array&>())
+        .def(nb::init<const Array&, const std::string&, Size>());
+
+    nb::class_<Machine>(module, "Machine")
+        .def("__init__",
+             [](Machine* self, const std::string& instructions, int threads) {
+                 require(threads > 0, "threads must be positive");
+                 new (self) Machine{*instruction_sets()[position(instruction_set_names(), instructions)], threads};
+             })
+        .def("interleave", checked::interleave, unlocked)
+        .def("decode", checked::decode, unlocked)
+        .def("linear", checked::linear, unlocked)
+        .def("mlp", checked::mlp, unlocked)
+        .def("route", checked::route, unlocked)
+        .def("experts", checked::experts, unlocked)
+        .def("norm", checked::norm, unlocked)
+        .def("add_and_norm", checked::add_and_norm, unlocked)
+        .def("merge_and_norm", checked::merge_and_norm, unlocked)
+        .def("store", checked::store, unlocked)
+        .def("attend", checked::attend, unlocked)
+        .def("logits", checked::logits, unlocked)
+        .def("expect", checked::expect, unlocked)
+        .def("predict", checked::predict, unlocked);
+}

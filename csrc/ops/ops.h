@@ -1,0 +1,103 @@
+// The ops. Each means what its twin in ops/reference.py means. Arrays are contiguous, and module.cpp has checked them.
+#pragma once
+
+#include "matrix.h"
+
+namespace sfumato {
+
+// products.cpp
+
+struct Routes {
+    const Size* experts;   // [rows, top_k]
+    const float* weights;  // [rows, top_k]
+    Size top_k;
+};
+
+void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out);
+void route(const Machine& machine, const float* x, Size rows, const Matrix& router, const float* expert_scale,
+           Size top_k, Size* experts, float* weights);
+void experts(const Machine& machine, const float* x, Size rows, const Routes& routes, const Matrix& gate_up,
+             const Matrix& down, float* out);
+void mlp(const Machine& machine, const float* x, Size rows, const Matrix& gate_up, const Matrix& down, float* out);
+
+// norms.cpp
+
+struct Stream {
+    const float* x;  // [rows, width]
+    Size rows, width;
+    float eps;
+};
+
+struct Branch {
+    const float* values;  // [rows, parts, width]
+    Size parts;
+    const float* gain;
+};
+
+struct Reader {
+    const float* gain;
+    float* out;  // [rows, width]
+};
+
+void norm(const Machine& machine, const Stream& stream, const Reader& reader);
+void add_and_norm(const Machine& machine, const Stream& stream, const Branch& branch,
+                  const std::vector<Reader>& readers, float* out);
+void merge_and_norm(const Machine& machine, const Stream& stream, const Branch& dense, const Branch& sparse,
+                    const float* gain, float scalar, const Reader& reader, float* out);
+
+// attention.cpp
+
+struct Pages {
+    float *keys, *values;         // [pages, page_size, kv_heads, head_size]
+    const std::int32_t* table;    // [requests, table_width]
+    const std::int32_t* lengths;  // [requests]
+    Size page_size, kv_heads, head_size, requests, table_width;
+    Size window;  // 0 in a global layer
+
+    // The earliest token that is seen from `position`.
+    Size horizon(Size position) const { return window ? std::max<Size>(0, position - window + 1) : 0; }
+
+    Size offset(Size request, Size position, Size head) const {
+        const Size page = table[request * table_width + position / page_size];
+        return ((page * page_size + position % page_size) * kv_heads + head) * head_size;
+    }
+};
+
+struct Heads {
+    Size count;
+    Size projected;  // heads in a row of the projection
+    const float *query_gain, *key_gain;
+    const float *cos, *sin;  // [rows, head_size / 2]
+    float eps;
+};
+
+// `tokens` is the number of rows that each request has.
+void store(const Machine& machine, const float* projected, Size tokens, const Heads& heads, const Pages& pages,
+           float* queries);
+void attend(const Machine& machine, const float* queries, Size tokens, Size heads, const Pages& pages, bool causal,
+            float* out);
+
+// expect.cpp
+
+struct Share {
+    Size token, row;
+    float probability;
+};
+
+// Both add to rows of `out`: the first from whole rows of `probabilities`, the second from single tokens.
+void expect_dense(const Machine& machine, const float* probabilities, const std::vector<Size>& rows,
+                  const Matrix& embedding, float* out);
+void expect_sparse(const Machine& machine, std::vector<Share> shares, const Matrix& embedding, float* out);
+
+// predict.cpp
+
+struct Prediction {
+    Size *best, *sample;
+    float *entropy, *expected;
+};
+
+void logits(const Machine& machine, const float* hidden, Size rows, const Matrix& embedding, float cap, float* out);
+void predict(const Machine& machine, const float* hidden, Size rows, const Matrix& embedding, float cap,
+             const float* temperature, const float* uniform, const Prediction& out);
+
+}  // namespace sfumato

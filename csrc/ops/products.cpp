@@ -1,0 +1,129 @@
+// Products with weight matrices: one alone, the router, and the gated MLP, routed or not.
+#include <cmath>
+#include <numeric>
+
+#include "ops/ops.h"
+
+namespace sfumato {
+namespace {
+
+constexpr Size COLUMNS = 768;  // most outputs of a task, which keeps its results in L2
+
+// Up to TILE rows that go to the same expert. A busy expert has several tiles, so no task is much longer than another.
+struct Tile {
+    Size expert, first, rows;
+};
+
+// Every choice of every row, in the order of the experts.
+struct Schedule {
+    std::vector<Size> rows;
+    std::vector<float> weights;
+    std::vector<Tile> tiles;
+
+    Schedule(const Routes& routes, Size count) : rows(count), weights(count) {
+        std::vector<Size> starts(*std::max_element(routes.experts, routes.experts + count) + 2);
+        for (Size i = 0; i < count; ++i) ++starts[routes.experts[i] + 1];
+        std::partial_sum(starts.begin(), starts.end(), starts.begin());
+        for (Size expert = 0; expert + 1 < Size(starts.size()); ++expert)
+            for (Size first = starts[expert]; first < starts[expert + 1]; first += TILE)
+                tiles.push_back({expert, first, std::min(TILE, starts[expert + 1] - first)});
+        for (Size i = 0; i < count; ++i) {
+            const Size place = starts[routes.experts[i]]++;
+            rows[place] = i / routes.top_k;
+            weights[place] = routes.weights[i];
+        }
+    }
+};
+
+// Gate, up, GELU and rounding, in one task for each strip of a tile.
+void widen(const Machine& machine, const Input& input, const Schedule& schedule, const Matrix& gate_up, Input& inner) {
+    std::vector<Tile> tiles = schedule.tiles;  // the short ones last, so that the threads end together
+    std::stable_sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.rows > b.rows; });
+    const Size width = gate_up.rows / 2, step = machine.share(width, tiles.size(), BLOCK, COLUMNS);
+    const Size strips = pieces(width, step), work = schedule.rows.size() * gate_up.rows * gate_up.width;
+    machine.run(tiles.size() * strips, work, [&](Size task) {
+        const Tile& tile = tiles[task / strips];
+        const Size first = task % strips * step, count = std::min(step, width - first);
+        const Size* rows = &schedule.rows[tile.first];
+        const Buffer<float> gate(tile.rows * count), up(tile.rows * count);
+        input.multiply(rows, tile.rows, gate_up[tile.expert], first, count, gate.data(), count);
+        input.multiply(rows, tile.rows, gate_up[tile.expert], width + first, count, up.data(), count);
+        for (Size r = 0; r < tile.rows; ++r) {
+            machine.kernels.gate(gate.data() + r * count, up.data() + r * count, count);
+            inner.set(tile.first + r, first, count, gate.data() + r * count);
+        }
+    });
+}
+
+// A task takes one strip of the output through every expert. So tasks are equal however skewed the routes are, and
+// each sum is taken in one order.
+void narrow(const Machine& machine, const Input& inner, const Schedule& schedule, const Matrix& down, Size rows,
+            float* out) {
+    const Size width = down.rows, step = machine.share(width, 1, 2 * GROUP, COLUMNS);
+    machine.run(pieces(width, step), schedule.rows.size() * width * down.width, [&](Size task) {
+        const Size first = task * step, count = std::min(step, width - first);
+        const Buffer<float> result(TILE * count), sums(rows * count);
+        std::fill_n(sums.data(), rows * count, 0.0f);
+        for (const Tile& tile : schedule.tiles) {
+            Size places[TILE];
+            std::iota(places, places + tile.rows, tile.first);
+            inner.multiply(places, tile.rows, down[tile.expert], first, count, result.data(), count);
+            for (Size r = 0; r < tile.rows; ++r)
+                machine.kernels.add(result.data() + r * count, schedule.weights[places[r]], count,
+                                    sums.data() + schedule.rows[places[r]] * count);
+        }
+        for (Size r = 0; r < rows; ++r) std::copy_n(sums.data() + r * count, count, out + r * width + first);
+    });
+}
+
+}  // namespace
+
+void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out) {
+    const Input input(machine, weight, x, rows);
+    const Size tiles = pieces(rows, TILE), step = machine.share(weight.rows, tiles, 2 * GROUP, COLUMNS);
+    machine.run(tiles * pieces(weight.rows, step), rows * weight.rows * weight.width, [&](Size task) {
+        // Tasks that follow each other share their weights, which then come from memory only once.
+        const Size tile = task % tiles, first = task / tiles * step;
+        const Size row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
+        Size chosen[TILE];
+        std::iota(chosen, chosen + count, row);
+        input.multiply(chosen, count, weight, first, std::min(step, weight.rows - first),
+                       out + row * weight.rows + first, weight.rows);
+    });
+}
+
+void route(const Machine& machine, const float* x, Size rows, const Matrix& router, const float* expert_scale,
+           Size top_k, Size* experts, float* weights) {
+    const Buffer<float> all(rows * router.rows);
+    linear(machine, x, rows, router, all.data());
+    const float factor = 1 / std::sqrt(float(router.width));
+    machine.for_rows(rows, 16 * top_k * router.rows, [&](Size row) {
+        float *scores = all.data() + row * router.rows, *shares = weights + row * top_k;
+        Size* chosen = experts + row * top_k;
+        const float top = machine.kernels.highest(scores, router.rows) * factor;  // a NaN here reaches every weight
+        for (Size k = 0; k < top_k; ++k) {
+            chosen[k] = std::max_element(scores, scores + router.rows) - scores;
+            shares[k] = scores[chosen[k]] * factor;
+            scores[chosen[k]] = -INFINITY;
+        }
+        const float total = machine.kernels.exponentiate(shares, top, top_k).total;
+        for (Size k = 0; k < top_k; ++k) shares[k] *= expert_scale[chosen[k]] / total;
+    });
+}
+
+void experts(const Machine& machine, const float* x, Size rows, const Routes& routes, const Matrix& gate_up,
+             const Matrix& down, float* out) {
+    if (rows == 0) return;
+    const Schedule schedule(routes, rows * routes.top_k);
+    Input inner(machine.kernels, down, rows * routes.top_k);
+    widen(machine, Input(machine, gate_up, x, rows), schedule, gate_up, inner);
+    narrow(machine, inner, schedule, down, rows, out);
+}
+
+void mlp(const Machine& machine, const float* x, Size rows, const Matrix& gate_up, const Matrix& down, float* out) {
+    const std::vector<Size> only(rows, 0);
+    const std::vector<float> whole(rows, 1);
+    experts(machine, x, rows, {only.data(), whole.data(), 1}, gate_up, down, out);
+}
+
+}  // namespace sfumato

@@ -1,0 +1,74 @@
+"""The types of `csrc/module.cpp`. Each op writes its results into its last arguments."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, overload
+
+from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[Any]
+
+GROUP: int
+FORMATS: list[str]
+INSTRUCTION_SETS: list[str]  # those that this processor has, the fastest first
+
+class Stack:
+    @overload
+    def __init__(self, values: _Array, /) -> None: ...
+    @overload
+    def __init__(self, bricks: _Array, format: str, rows: int, /) -> None: ...
+
+class Machine:
+    def __init__(self, instructions: str, threads: int, /) -> None: ...
+    def interleave(self, blocks: _Array, out: Stack, /) -> None: ...
+    def decode(self, weight: Stack, rows: _Array, out: _Array, /) -> None: ...
+    def linear(self, x: _Array, weight: Stack, out: _Array, /) -> None: ...
+    def mlp(self, x: _Array, gate_up: Stack, down: Stack, out: _Array, /) -> None: ...
+    def route(self, x: _Array, router: Stack, expert_scale: _Array, experts: _Array, weights: _Array, /) -> None: ...
+    def experts(
+        self, x: _Array, experts: _Array, weights: _Array, gate_up: Stack, down: Stack, out: _Array, /
+    ) -> None: ...
+    def norm(self, x: _Array, gain: _Array, eps: float, out: _Array, /) -> None: ...
+    def add_and_norm(
+        self, x: _Array, branch: _Array, gains: Sequence[_Array], eps: float, outs: Sequence[_Array], /
+    ) -> None: ...
+    def merge_and_norm(
+        self,
+        x: _Array,
+        dense: _Array,
+        sparse: _Array,
+        gains: Sequence[_Array],
+        scalar: float,
+        eps: float,
+        out: _Array,
+        normed: _Array,
+        /,
+    ) -> None: ...
+    def store(
+        self,
+        projected: _Array,
+        query_gain: _Array,
+        key_gain: _Array,
+        cos: _Array,
+        sin: _Array,
+        eps: float,
+        cache: Sequence[_Array],
+        window: int,
+        queries: _Array,
+        /,
+    ) -> None: ...
+    def attend(self, queries: _Array, cache: Sequence[_Array], window: int, causal: bool, out: _Array, /) -> None: ...
+    def logits(self, hidden: _Array, embedding: Stack, cap: float, out: _Array, /) -> None: ...
+    def expect(self, probabilities: _Array, embedding: Stack, out: _Array, /) -> None: ...
+    def predict(
+        self,
+        hidden: _Array,
+        embedding: Stack,
+        cap: float,
+        temperature: _Array,
+        uniform: _Array,
+        best: _Array,
+        sample: _Array,
+        entropy: _Array,
+        expected: _Array,
+        /,
+    ) -> None: ...

@@ -1,0 +1,46 @@
+"""Block-quantised weights in the order that the kernels read them; `csrc/kernels/layout.h` describes it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sfumato.ops.cpu.extension import array, machine, native
+from sfumato.quant import Blocks, Index, Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Interleaved(Packed):
+    format: str
+    bricks: Tensor  # uint8 [matrices, groups of rows, in / 32, bytes of a group's blocks]
+    size: torch.Size
+
+    @classmethod
+    def from_blocks(cls, weight: Blocks) -> Self:
+        blocks = weight.data.reshape(-1, *weight.data.shape[-3:])
+        matrices, rows, count, block_bytes = blocks.shape
+        shape = matrices, -(-rows // native.GROUP), count, native.GROUP * block_bytes
+        # NumPy asks for huge pages, where torch does not, and every step reads through gigabytes of these.
+        result = cls(weight.format, torch.from_numpy(np.empty(shape, np.uint8)), weight.shape)
+        machine(native.INSTRUCTION_SETS[0]).interleave(array(blocks), result.stack())
+        return result
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.bricks.nbytes
+
+    def stack(self) -> "native.Stack":
+        return native.Stack(self.bricks.numpy(), self.format, self.size[-2])
+
+    def unpack(self, index: Index) -> Tensor:
+        rows = torch.arange(self.size[:-1].numel()).view(self.size[:-1])[index]
+        out = torch.empty(*rows.shape, self.size[-1], dtype=torch.float32)
+        decoded = out.view(-1, self.size[-1]).numpy()
+        machine(native.INSTRUCTION_SETS[0]).decode(self.stack(), array(rows.flatten()), decoded)
+        return out

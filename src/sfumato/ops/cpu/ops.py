@@ -1,0 +1,176 @@
+"""Each op as one call into C++: allocate the results, and pass everything as arrays, which the C++ checks."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sfumato.errors import FallbackWarning, OptionError
+from sfumato.ops.cpu import extension
+from sfumato.ops.cpu.extension import array, machine, native
+from sfumato.ops.cpu.interleaved import Interleaved
+from sfumato.ops.reference import Ops
+from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes
+from sfumato.quant import Blocks, Role, Weight
+
+_READERS: dict[Role, tuple[str, ...]] = {
+    "dense": ("linear", "mlp"),
+    "experts": ("experts",),
+    "embedding": ("logits", "expect", "predict"),
+}
+
+
+class CpuOps(Ops):
+    name = "cpu"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, eps: float, instructions: str | None = None) -> None:
+        """`instructions` names an instruction set; by default, the fastest that this processor has."""
+        if device.type != "cpu":
+            raise OptionError(f"the cpu back end runs on the CPU, not on {device}")
+        if dtype != torch.float32:
+            raise OptionError(f"the cpu back end computes in float32, not {str(dtype).removeprefix('torch.')}")
+        if extension.PROBLEM:
+            raise OptionError(extension.PROBLEM)
+        super().__init__(device, dtype, eps)
+        self.instructions = instructions or native.INSTRUCTION_SETS[0]
+        if self.instructions not in native.INSTRUCTION_SETS:
+            raise OptionError(f"instructions must be one of {', '.join(native.INSTRUCTION_SETS)}, not {instructions!r}")
+        if self.instructions == "portable":
+            message = "running the portable CPU kernels, which are several times slower than those for x86 with AVX2"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+
+    def prepare(self, weight: Weight, role: Role) -> Weight:
+        if isinstance(weight, Tensor):
+            # A file may leave a tensor at any address, and loads that straddle cache lines are slow.
+            return weight.contiguous() if weight.data_ptr() % 32 == 0 else weight.clone().contiguous()
+        if isinstance(weight, Blocks) and weight.format in native.FORMATS:
+            return Interleaved.from_blocks(weight)
+        if not isinstance(weight, Interleaved):
+            if not self.fallbacks:
+                message = f"the cpu back end has no {weight.format} kernels, so those weights run in plain PyTorch"
+                warnings.warn(message, FallbackWarning, stacklevel=2)
+            self.fallbacks += [op for op in _READERS[role] if op not in self.fallbacks]
+        return weight
+
+    @property
+    def _machine(self) -> "native.Machine":
+        return machine(self.instructions)
+
+    # Products
+
+    def linear(self, x: Operand, weight: Weight) -> Tensor:
+        x, matrix = self._plain(x), _stack(weight)
+        if matrix is None:
+            return super().linear(x, weight)
+        out = _floats(x.shape[0], weight.shape[-2])
+        self._machine.linear(array(x), matrix, out.numpy())
+        return out
+
+    def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
+        x, first, second = self._plain(x), _stack(gate_up), _stack(down)
+        if first is None or second is None:
+            return super().mlp(x, gate_up, down)
+        out = _floats(x.shape[0], down.shape[-2])
+        self._machine.mlp(array(x), first, second, out.numpy())
+        return out
+
+    def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:
+        experts, weights = _integers(x.shape[0], top_k), _floats(x.shape[0], top_k)
+        matrix = native.Stack(array(router))
+        self._machine.route(array(x), matrix, array(expert_scale), experts.numpy(), weights.numpy())
+        return Routes(experts, weights)
+
+    def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
+        x, first, second = self._plain(x), _stack(gate_up), _stack(down)
+        if first is None or second is None:
+            return super().experts(x, routes, gate_up, down)
+        out = _floats(x.shape[0], down.shape[-2])
+        self._machine.experts(array(x), array(routes.experts.long()), array(routes.weights), first, second, out.numpy())
+        return out.unsqueeze(1)
+
+    # Norms and residuals
+
+    def norm(self, x: Tensor, reader: Reader) -> Operand:
+        out = _floats(*x.shape)
+        self._machine.norm(array(x), array(reader.gain), self.eps, out.numpy())
+        return out
+
+    def add_and_norm(
+        self, x: Tensor, branch: Tensor, gain: Tensor, readers: Sequence[Reader]
+    ) -> tuple[Tensor, list[Operand]]:
+        gains = [array(gain), *(array(reader.gain) for reader in readers)]
+        outs = [_floats(*x.shape) for _ in gains]
+        self._machine.add_and_norm(array(x), array(branch), gains, self.eps, [out.numpy() for out in outs])
+        return outs[0], [*outs[1:]]
+
+    def merge_and_norm(
+        self, x: Tensor, dense: Tensor, sparse: Tensor, gains: Sequence[Tensor], scalar: Tensor, reader: Reader
+    ) -> tuple[Tensor, Operand]:
+        out, normed = _floats(*x.shape), _floats(*x.shape)
+        all_gains = [array(gain) for gain in (*gains, reader.gain)]
+        self._machine.merge_and_norm(
+            array(x), array(dense), array(sparse), all_gains, scalar.item(), self.eps, out.numpy(), normed.numpy()
+        )
+        return out, normed
+
+    # Attention
+
+    def store(self, projected: Tensor, heads: Heads, pages: Pages) -> Tensor:
+        queries = _floats(projected.shape[0], heads.query_heads, pages.keys.shape[-1])
+        gains, turn = (array(heads.query_gain), array(heads.key_gain)), (array(heads.cos), array(heads.sin))
+        self._machine.store(array(projected), *gains, *turn, self.eps, *_cache(pages), queries.numpy())
+        return queries
+
+    def attend(self, queries: Tensor, pages: Pages, causal: bool, reader: Weight) -> Operand:
+        out = _floats(queries.shape[0], queries.shape[1:].numel())
+        self._machine.attend(array(queries), *_cache(pages), causal, out.numpy())
+        return out
+
+    # The head and the sampler
+
+    def logits(self, hidden: Tensor, embedding: Weight, cap: float) -> Tensor:
+        if (matrix := _stack(embedding)) is None:
+            return super().logits(hidden, embedding, cap)
+        out = _floats(hidden.shape[0], embedding.shape[0])
+        self._machine.logits(array(hidden), matrix, cap, out.numpy())
+        return out
+
+    def expect(self, probabilities: Tensor, embedding: Weight) -> Tensor:
+        if (matrix := _stack(embedding)) is None:
+            return super().expect(probabilities, embedding)
+        out = _floats(probabilities.shape[0], embedding.shape[1])
+        self._machine.expect(array(probabilities.float()), matrix, out.numpy())
+        return out
+
+    def predict(
+        self, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
+    ) -> Prediction:
+        if (matrix := _stack(embedding)) is None:
+            return super().predict(hidden, embedding, cap, temperature, uniform)
+        rows = hidden.shape[0]
+        out = Prediction(_integers(rows), _integers(rows), _floats(rows), _floats(*hidden.shape))
+        self._machine.predict(array(hidden), matrix, cap, array(temperature), array(uniform), *map(array, out))
+        return out
+
+
+def _stack(weight: Weight) -> "native.Stack | None":
+    """None for a weight that only the twins can read."""
+    if isinstance(weight, Tensor):
+        return native.Stack(array(weight))
+    return weight.stack() if isinstance(weight, Interleaved) else None
+
+
+def _cache(pages: Pages) -> tuple[list[NDArray[Any]], int]:
+    """The keys and values are written in place, so they must not be copied on the way."""
+    return [pages.keys.numpy(), pages.values.numpy(), array(pages.table), array(pages.lengths)], pages.window or 0
+
+
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+def _integers(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.int64, device="cpu")
