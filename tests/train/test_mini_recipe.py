@@ -2,6 +2,7 @@ from random import Random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import MARKERS
 
 import sfumato
@@ -110,3 +111,24 @@ def test_a_run_is_not_overwritten_by_accident(folder, capsys):
         main([*arguments, "--resume", "--batch", "4"])
     main([*arguments, "--resume", "--batch", "2"])
     assert "after 1 steps" in capsys.readouterr().out
+
+
+def test_a_new_run_can_start_from_a_finished_folder(folder, tiny, tmp_path):
+    arguments = [
+        "--out",
+        str(tmp_path),
+        "--steps",
+        "1",
+        "--batch",
+        "2",
+        "--puzzles",
+        "1",
+        "--seed",
+        "1",
+        "--start-from",
+    ]
+    with pytest.raises(SystemExit, match="mini's shape"):
+        main([*arguments, str(tiny)])
+    main([*arguments, str(folder)])
+    before, after = (load_file(path / "model.safetensors") for path in (folder, tmp_path))
+    assert 0 < max((before[name] - after[name]).abs().max() for name in before) < 0.02

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if run.device.type == "cuda":
             torch.cuda.set_device(run.device.index or 0)
             torch.set_float32_matmul_precision("high")
+            torch.backends.cuda.enable_cudnn_sdp(options.cudnn)
         if options.threads is not None:
             torch.set_num_threads(check_integer("--threads", options.threads, 1, 1024))
         print(f"training on {run.device} in {run.compute}: batch {run.batch}, {run.workers} data workers", flush=True)
@@ -46,12 +47,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--puzzles", type=int, default=1024, help="seed puzzles to generate (default 1,024)")
     add("--seed", type=int, default=0)
     add("--resume", action="store_true", help="go on from the last checkpoint in --out")
+    add("--start-from", type=Path, help="begin a new run with the weights of this model folder")
     add("--save-seconds", type=float, default=60, help="between checkpoints (default 60)")
     add("--workers", type=int, help="processes that make data (default up to 13 on a GPU, none on a CPU)")
     add("--threads", type=int, help="for PyTorch on a CPU")
     add("--bfloat16", action=switch, help="for matrix products (default on a GPU)")
     add("--compile", action=switch, help="use torch.compile (default on a GPU)")
     add("--graph", action=switch, default=True, help="on a GPU, replay steps as CUDA graphs (default)")
+    add("--cudnn", action=switch, default=True, help="on a GPU, let PyTorch choose cuDNN's attention (default)")
     return parser
 
 
@@ -79,6 +82,7 @@ def _run(options: argparse.Namespace, began: float) -> Run:
         compiled=bool(options.compile),
         graph=gpu and options.graph,
         resume=options.resume,
+        start_from=options.start_from,
     )
 
 

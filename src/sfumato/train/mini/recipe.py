@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from sfumato.checkpoint import write_checkpoint
+from sfumato.checkpoint import Checkpoint, write_checkpoint
 from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig
 from sfumato.errors import CheckpointError
 from sfumato.evals.tasks import counting, puzzles
-from sfumato.model import Model, export
+from sfumato.model import Model, export, load_model
 from sfumato.train.batch import Objective
 from sfumato.train.feed import feed
 from sfumato.train.initial import new_model
@@ -57,6 +57,7 @@ class Run:
     compiled: bool = False
     graph: bool = False
     resume: bool = False
+    start_from: Path | None = None
 
 
 def make_mini(run: Run) -> int:
@@ -69,7 +70,10 @@ def make_mini(run: Run) -> int:
     data = MiniData(CONFIG, OBJECTIVE, _seed_puzzles(run.puzzles, run.workers), run.batch, run.seed)
 
     model = new_model(CONFIG, TrainingOps(run.device, CONFIG.eps, run.compute, run.compiled), run.seed)
-    _order_numbers(model)
+    if run.start_from:
+        _take_weights(model, run.start_from)
+    else:
+        _order_numbers(model)
     trainer = Trainer(model, OBJECTIVE, rates, run.graph)
     identity = {"seed": run.seed, "batch": run.batch, "puzzles": run.puzzles, "model": asdict(CONFIG)}
     if run.resume:
@@ -91,6 +95,13 @@ def _seed_puzzles(count: int, workers: int) -> list[puzzles.Puzzle]:
         return [puzzles.seed_puzzle(index) for index in range(count)]
     with ProcessPoolExecutor(workers) as pool:
         return list(pool.map(puzzles.seed_puzzle, range(count), chunksize=4))
+
+
+def _take_weights(model: Model, folder: Path) -> None:
+    checkpoint = Checkpoint(folder)
+    if checkpoint.config != CONFIG:
+        raise CheckpointError(f"{folder} does not have mini's shape")
+    model.load_state_dict(load_model(checkpoint, model.ops, {}).state_dict())
 
 
 @torch.no_grad()
