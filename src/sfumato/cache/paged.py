@@ -8,6 +8,7 @@ grow, or be rolled back, without a copy and without changing any shape.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,10 +46,10 @@ class Cache:
         self.free_sliding = list(reversed(range(sliding_pages)))
         self.sequences: list[Sequence] = []
         self.storage = [
-            torch.empty(
+            _zeros(
                 (2, sliding_pages if layer.window else self.most_pages, PAGE, layer.kv_heads, layer.head_size),
-                device=device,
-                dtype=dtype,
+                device,
+                dtype,
             )
             for layer in config.layers
         ]
@@ -116,6 +117,13 @@ def _pool_sizes(config: ModelConfig, context: int, chunk: int) -> tuple[int, int
     full = _pages(context + config.canvas)
     held = (config.sliding.window or 0) + config.canvas + max(chunk, config.canvas)
     return full, min(full, _pages(held) + 1)
+
+
+def _zeros(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, device=device, dtype=dtype)
+    # numpy's zeros take no memory until they are written, so an unused context is free.
+    return torch.from_numpy(np.zeros(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 def _pages(tokens: int) -> int:

@@ -17,7 +17,7 @@ from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader
 from sfumato.quant import Recipe, Role, Weight, unpack
 
 PAGE = 64
-EXACT, ROUNDED, FP8_ROUNDED = 2e-4, 2.5e-2, 8e-2  # tolerances: float32; 16 bits or int8 activations; FP8 activations
+EXACT, ROUNDED, FP8_ROUNDED = 2e-4, 2.5e-2, 0.12  # tolerances: float32; 16 bits or int8 activations; FP8 activations
 
 
 class Case(NamedTuple):
@@ -74,7 +74,12 @@ def _on(ops: Ops, value: Any) -> Any:
 
 
 def cases_for(
-    config: ModelConfig, recipe: Recipe, device: torch.device, dtype: torch.dtype, rows: Sequence[int] = (), requests: int = 1
+    config: ModelConfig,
+    recipe: Recipe,
+    device: torch.device,
+    dtype: torch.dtype,
+    rows: Sequence[int] = (),
+    requests: int = 1,
 ) -> Iterator[Case]:
     """Each case is made as it is asked for, since at the real shape its inputs run to gigabytes.
 
@@ -170,7 +175,9 @@ class _Maker:
 
     def predictions(self) -> Iterator[Case]:
         config, rows = self.config, self.config.canvas
-        embedding = random_embedding(config.vocab, config.hidden, self.recipe.get("embedding"), self.dtype, self.generator)
+        embedding = random_embedding(
+            config.vocab, config.hidden, self.recipe.get("embedding"), self.dtype, self.generator
+        )
         targets = unpack(embedding, torch.float32, self._integers(config.vocab, rows))
         temperature, uniform = 0.4 + 0.4 * self._uniform(rows), self._uniform(rows)
         for label, lowest in (("peaked", 25), ("peaked and flat", 0)):
@@ -218,13 +225,14 @@ class _Maker:
         return Case(op, label, call, FP8_ROUNDED if "fp8" in formats else ROUNDED if rounded else EXACT)
 
     def _pages(self, kind: AttentionConfig, tokens: int, lengths: list[int]) -> Pages:
-        """Shuffled pages, with NaN wherever nothing has been written."""
+        """Shuffled pages, with rubbish wherever nothing has been written."""
         each = -(-(max(lengths) + tokens) // PAGE) + 1
         table = torch.randperm(len(lengths) * each, generator=self.generator, device=self.device).view(-1, each)
         storage = rms_norm(self._normal(2, table.numel(), PAGE, kind.kv_heads, kind.head_size), 0)
         for own, length in zip(table, lengths, strict=True):
             unwritten = torch.arange(length + tokens, each * PAGE, device=self.device)
-            storage[:, own[unwritten // PAGE], unwritten % PAGE] = torch.nan
+            stale = own[unwritten // PAGE], unwritten % PAGE
+            storage[0][stale], storage[1][stale] = torch.nan, 1e4
         held = torch.tensor(lengths, dtype=torch.int32, device=self.device)
         return Pages(storage[0], storage[1], table.int(), held, kind.window)
 

@@ -37,7 +37,7 @@ class Pages(NamedTuple):
     """One layer's cache, as a batch of requests sees it."""
 
     keys: Tensor  # [pages, tokens a page, kv heads, D]
-    values: Tensor
+    values: Tensor  # finite even where nothing was written, since kernels read whole tiles
     table: Tensor  # int32 [B, most pages]: where each request's n-th page lies
     lengths: Tensor  # int32 [B]: tokens held before this pass
     window: int | None

@@ -47,7 +47,7 @@ class Scaled(Packed):
     """FP8 values. Activations take this form too, on their way into a product with FP8 weights."""
 
     values: Tensor  # E4M3 [..., out, in]
-    scales: Tensor  # float32 [..., out, groups]; weights have one group
+    scales: Tensor  # float32 [..., out, 1]
     format = "fp8"
 
     @property
@@ -60,8 +60,7 @@ class Scaled(Packed):
 
     def unpack(self, index: Index) -> Tensor:
         values = self.values.view(torch.uint8)[index].view(FP8).float()  # not every device can index FP8
-        scales = self.scales[index]
-        return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
+        return values * self.scales[index]
 
 
 def pack(weight: Tensor, format: str) -> Packed:

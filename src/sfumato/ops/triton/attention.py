@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sfumato.ops.triton.card import Card
 from sfumato.ops.triton.kernels import attention as kernels
@@ -32,16 +33,22 @@ def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weig
     tile = tile_for(card, "attend_512" if size > 256 else "attend_256", "", rows, queries.element_size())
     columns = min(tile.n, padded)
     blocks = cdiv(rows // requests * heads // kv_heads, tile.t)
-    splits = max(1, min(MOST_SPLITS, card.processors // (padded // columns * blocks * requests * kv_heads)))
+    splits = max(
+        1, min(MOST_SPLITS, tile.waves * card.processors // (padded // columns * blocks * requests * kv_heads))
+    )
 
     out = new_operand(card, queries.dtype, reader, rows, heads * size)
     partial, log_totals = out, None
     if splits > 1:
         partial = card.empty(queries.dtype, rows, heads, splits, size)
         log_totals = card.empty(torch.float32, rows, heads, splits)
+    pools: list[Tensor | TensorDescriptor] = [pages.keys, pages.values]
+    if card.capability == 90 and size == padded:
+        flat = (pool.view(-1, kv_heads * size) for pool in pages[:2])
+        pools = [TensorDescriptor.from_tensor(pool, [tile.k, n]) for pool, n in zip(flat, (size, columns), strict=True)]
     card.launch(
         kernels.attend, (splits * padded // columns, blocks, requests * kv_heads),
-        queries, pages.keys, pages.values, pages.table, pages.lengths, *parts(partial), log_totals,
+        queries, *pools, pages.table, pages.lengths, *parts(partial), log_totals,
         rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0, causal,
         tile.t, tile.k, padded, columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

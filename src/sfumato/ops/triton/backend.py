@@ -43,9 +43,8 @@ class TritonOps(Ops):
         return results
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
-        out = self.card.empty(self.dtype, x.shape[0], weight.shape[0])
-        products.product(self.card, "widen" if weight.shape[0] > weight.shape[1] else "narrow", x, weight, out)
-        return out
+        job = "widen" if weight.shape[0] > weight.shape[1] else "narrow"
+        return products.product(self.card, self.dtype, job, x, weight)
 
     def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
         return products.mlp(self.card, self.dtype, x, gate_up, down, None)

@@ -20,15 +20,16 @@ class Card:
         if device.type != "cuda":
             return cls(device, 89, 8, 99 << 10)  # the interpreter plays a small card that has FP8
         found = torch.cuda.get_device_properties(device)
-        return cls(device, 10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+        return cls(
+            device, 10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+        )
 
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
-    @property
-    def early_launch(self) -> bool:
-        return self.capability == 90  # later cards have it too, but it has been tried only here
+    def __post_init__(self) -> None:
+        self.early_launch = self.capability == 90  # later cards have it too, but it has been tried only here
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)

@@ -21,7 +21,7 @@ _BITS = {"q4_0": 4, "q8_0": 8}
 class Panels(Packed):
     format: str
     codes: Tensor  # int16 [..., panels, out, words]
-    scales: Tensor  # float16 [..., blocks, out]
+    scales: Tensor  # int32 [..., blocks / 2, out]: two float16, since a load of under four bytes cannot run ahead
     width: int  # without the zeros that fill the last panel
 
     @classmethod
@@ -29,7 +29,7 @@ class Panels(Packed):
         bits, width = _BITS[weight.format], weight.shape[-1]
         panel = 128 if bits == 4 and width % 128 == 0 else 64
         data = F.pad(weight.data, (0, 0, 0, -width % panel // BLOCK))
-        scales, codes = data[..., :2].view(torch.float16)[..., 0], data[..., 2:]
+        scales, codes = data[..., :2].flatten(-2).contiguous().view(torch.int32), data[..., 2:]
         if bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], dim=-1)
         planes = codes.flatten(-2).unflatten(-1, (-1, 16 // bits, panel * bits // 16)).unbind(-2)
@@ -50,10 +50,13 @@ class Panels(Packed):
         return self.codes.nbytes + self.scales.nbytes
 
     def unpack(self, index: Index) -> Tensor:
-        words, scales = self.codes.transpose(-2, -3)[index], self.scales.mT[index]
+        words, scales = (
+            self.codes.transpose(-2, -3)[index],
+            self.scales.mT[index].clone(memory_format=torch.contiguous_format),
+        )
         if self.format == "q4_0":
             values = torch.cat([words >> shift & 15 for shift in (0, 4, 8, 12)], dim=-1) - 8
         else:
             values = torch.cat([words << 8 >> 8, words >> 8], dim=-1)
-        values = values.flatten(-2).unflatten(-1, (-1, BLOCK)) * scales[..., None].float()
-        return values.flatten(-2)[..., : self.width].contiguous()
+        blocks = values.flatten(-2).unflatten(-1, (-1, BLOCK)) * scales.view(torch.float16)[..., None].float()
+        return blocks.flatten(-2)[..., : self.width].contiguous()

@@ -8,9 +8,9 @@ from triton import cdiv, next_power_of_2
 
 from sfumato.ops.triton.card import Card
 from sfumato.ops.triton.kernels import product as kernels
-from sfumato.ops.triton.kernels import routing
+from sfumato.ops.triton.kernels import norms, routing
 from sfumato.ops.triton.layout import Panels
-from sfumato.ops.triton.tiles import FP8_GROUP, tile_for
+from sfumato.ops.triton.tiles import tile_for
 from sfumato.ops.types import Operand, Routes
 from sfumato.quant import FP8, Scaled, Weight
 
@@ -27,19 +27,23 @@ class Stored(NamedTuple):
 
 def stored(weight: Weight, fp8_input: bool = False) -> Stored:
     if isinstance(weight, Panels):
-        return Stored(weight.codes, weight.scales, weight.format, "blocks", weight.panel)
+        return Stored(weight.codes, weight.scales, weight.format, weight.format, weight.panel)
     if isinstance(weight, Scaled) and fp8_input:
         return Stored(weight.values, weight.scales, "fp8", "fp8")
     if isinstance(weight, Scaled):
-        return Stored(weight.values.view(torch.uint8), weight.scales, "fp8_bytes", "blocks")
+        return Stored(weight.values.view(torch.uint8), weight.scales, "fp8_bytes", "q8_0")
     assert isinstance(weight, Tensor), "the weight was not prepared"
     return Stored(weight, None, "plain", "plain")
 
 
-def new_operand(card: Card, dtype: torch.dtype, reader: Weight | None, rows: int, width: int, groups: int = 1) -> Operand:
+def reads_fp8(card: Card, weight: Weight) -> bool:
+    return isinstance(weight, Scaled) and card.has_fp8
+
+
+def new_operand(card: Card, dtype: torch.dtype, reader: Weight, rows: int, width: int) -> Operand:
     """A buffer in the form that suits the matrix that will read it."""
-    if isinstance(reader, Scaled) and card.has_fp8:
-        return Scaled(card.empty(FP8, rows, width), card.empty(torch.float32, rows, groups))
+    if reads_fp8(card, reader):
+        return Scaled(card.empty(FP8, rows, width), card.empty(torch.float32, rows, 1))
     return card.empty(dtype, rows, width)
 
 
@@ -47,37 +51,41 @@ def parts(operand: Operand) -> tuple[Tensor, Tensor | None]:
     return (operand.values, operand.scales) if isinstance(operand, Scaled) else (operand.contiguous(), None)
 
 
-def product(card: Card, job: str, x: Operand, weight: Weight, out: Operand, routes: Routes | None = None) -> None:
-    """`job` names the tile, and ends in "gated" if the weight holds a gate and an up projection."""
+def product(
+    card: Card, dtype: torch.dtype, job: str, x: Operand, weight: Weight, routes: Routes | None = None
+) -> Tensor:
+    """`job` names the tile, and ends in "gated" if the weight holds a gate and an up projection.
+
+    With routes, the result has a row for each of a token's choices.
+    """
     (values, x_scales), w = parts(x), stored(weight, isinstance(x, Scaled))
-    rows, features = len(routes.experts if routes else values), out.shape[-1]
+    rows, gated = len(routes.experts if routes else values), job.endswith("gated")
+    halves = 2 if gated else 1
+    out = card.empty(dtype, routes.experts.numel() if routes else rows, weight.shape[-2] // halves)
     tile = tile_for(card, job, w.kind, rows, values.element_size())
-    groups = 0 if x_scales is None else x_scales.shape[-1]
-    gated = job.endswith("gated")
-    n, k = FP8_GROUP if isinstance(out, Scaled) else tile.n, FP8_GROUP if groups > 1 else w.panel or tile.k
-    tensors = values, x_scales, w.codes, w.scales, *parts(out), rows
-    shape = features, weight.shape[-1], w.format, gated, groups, n, tile.t, k
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    tensors = values, x_scales, w.codes, w.scales, out, rows
+    shape = out.shape[1], weight.shape[-1], w.format, gated, tile.n, tile.t, w.panel or tile.k
+    blocks, options = cdiv(out.shape[1], tile.n // halves), {"num_warps": tile.warps, "num_stages": tile.stages}
     if routes is None:
-        card.launch(kernels.dense_product, (cdiv(rows, tile.t), cdiv(features, n)), *tensors, *shape, **options)
-        return
+        card.launch(kernels.dense_product, (cdiv(rows, tile.t), blocks), *tensors, *shape, **options)
+        return out
     experts, top_k = weight.shape[0], routes.experts.shape[1]
-    most_tiles = min(rows * top_k, experts + rows * top_k // tile.t)
+    grid = blocks, min(len(out), experts + len(out) // tile.t)
     lists = routes.counts, routes.members, None if gated else routes.weights
     strides = w.codes.stride(0), 0 if w.scales is None else w.scales.stride(0)
-    grid = cdiv(features, n), most_tiles
     card.launch(kernels.routed_product, grid, *tensors, *lists, experts, top_k, *strides, *shape, **options)
+    return out
 
 
 def mlp(card: Card, dtype: torch.dtype, x: Operand, gate_up: Weight, down: Weight, routes: Routes | None) -> Tensor:
-    """The dense MLP, or with routes the experts: then the result has a row for each of a token's choices."""
-    rows, prefix = (routes.experts.numel(), "experts_") if routes else (x.shape[0], "")
-    width = down.shape[-1]
-    inner = new_operand(card, dtype, None if width % FP8_GROUP else down, rows, width, width // FP8_GROUP)
-    out = card.empty(dtype, rows, down.shape[-2])
-    product(card, prefix + "gated", x, gate_up, inner, routes)
-    product(card, prefix + "down", inner, down, out, routes)
-    return out
+    """The dense MLP, or with routes the experts."""
+    prefix = "experts_" if routes else ""
+    inner = product(card, dtype, prefix + "gated", x, gate_up, routes)
+    rounded: Operand = inner
+    if reads_fp8(card, down):
+        rounded = new_operand(card, dtype, down, *inner.shape)
+        card.launch(norms.round_to_fp8, (len(inner),), inner, *parts(rounded), inner.shape[1], num_warps=2)
+    return product(card, dtype, prefix + "down", rounded, down, routes)
 
 
 def route(card: Card, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:

@@ -17,7 +17,9 @@ from sfumato.quant import Weight
 MOST_LISTED = 1024
 
 
-def predict(card: Card, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor) -> Prediction:
+def predict(
+    card: Card, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
+) -> Prediction:
     rows, (vocab, width), w = len(hidden), embedding.shape, stored(embedding)
     tile, flat = (tile_for(card, job, w.kind, rows, hidden.element_size()) for job in ("head", "flat"))
     tiles, flat_columns = cdiv(vocab, tile.n), w.panel or flat.n
@@ -53,7 +55,9 @@ def predict(card: Card, hidden: Tensor, embedding: Weight, cap: float, temperatu
     return Prediction(best, sample, entropy, expected)
 
 
-def accept(card: Card, prediction: Prediction, noise: Tensor, previous: Tensor, streak: Tensor, rule: Tensor) -> Verdict:
+def accept(
+    card: Card, prediction: Prediction, noise: Tensor, previous: Tensor, streak: Tensor, rule: Tensor
+) -> Verdict:
     requests, canvas = noise.shape
     ids, accepted = card.empty(torch.int64, requests, canvas), card.empty(torch.bool, requests, canvas)
     verdict = Verdict(ids, accepted, card.empty(torch.int64, requests), card.empty(torch.int64, requests))

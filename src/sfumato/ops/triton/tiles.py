@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from sfumato.ops.triton.card import Card
 
-FP8_GROUP = 64  # an MLP's inner activations get a scale for this many columns: one tile of the product that makes them
-
 
 class Tile(NamedTuple):
     """For a product: output features, tokens, inner columns. For attention: output columns, query rows, keys."""
@@ -20,6 +18,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int
+    waves: int = 1  # attention: programs to aim for on each processor, by splitting the keys
 
 
 Key = tuple[str, str, str]  # job, kind of weights, size of pass; "" stands for any
@@ -28,17 +27,17 @@ T = Tile
 HOPPER: dict[Key, Tile] = {
     ("widen", "plain", ""): T(128, 128, 64, 8, 4),
     ("widen", "fp8", ""): T(128, 128, 128, 8, 4),
-    ("widen", "blocks", ""): T(128, 128, 64, 8, 4),
+    ("widen", "", ""): T(128, 128, 64, 8, 4),
     ("narrow", "plain", ""): T(64, 128, 64, 4, 5),
     ("narrow", "fp8", ""): T(64, 128, 128, 4, 5),
-    ("narrow", "blocks", ""): T(64, 128, 64, 4, 4),
-    ("gated", "plain", ""): T(64, 64, 64, 4, 4),
-    ("gated", "fp8", ""): T(64, 64, 128, 4, 4),
-    ("gated", "blocks", ""): T(64, 64, 64, 4, 4),
+    ("narrow", "", ""): T(64, 128, 64, 4, 4),
+    ("gated", "plain", ""): T(128, 64, 64, 4, 4),
+    ("gated", "fp8", ""): T(128, 64, 128, 4, 4),
+    ("gated", "", ""): T(128, 64, 64, 4, 4),
     ("down", "", ""): T(64, 64, 64, 4, 4),
-    ("experts_gated", "plain", ""): T(64, 64, 64, 4, 3),
-    ("experts_gated", "fp8", ""): T(64, 64, 128, 4, 3),
-    ("experts_gated", "blocks", ""): T(64, 64, 64, 4, 3),
+    ("experts_gated", "plain", ""): T(128, 64, 64, 4, 3),
+    ("experts_gated", "fp8", ""): T(128, 64, 128, 4, 3),
+    ("experts_gated", "", ""): T(128, 64, 64, 4, 3),
     ("experts_down", "", ""): T(128, 64, 64, 4, 3),
     ("head", "", ""): T(128, 256, 64, 8, 4),
     ("flat", "", ""): T(128, 256, 64, 8, 3),
@@ -49,9 +48,9 @@ HOPPER: dict[Key, Tile] = {
 SMALL: dict[Key, Tile] = {
     ("widen", "", ""): T(128, 64, 64, 4, 3),
     ("narrow", "", ""): T(64, 64, 64, 4, 4),
-    ("gated", "", ""): T(64, 64, 64, 4, 3),
+    ("gated", "", ""): T(128, 64, 64, 4, 3),
     ("down", "", ""): T(64, 64, 64, 4, 4),
-    ("experts_gated", "", ""): T(64, 64, 64, 4, 3),
+    ("experts_gated", "", ""): T(128, 64, 64, 4, 3),
     ("experts_down", "", ""): T(64, 64, 64, 4, 4),
     ("head", "", ""): T(128, 128, 64, 8, 3),
     ("flat", "", ""): T(128, 128, 32, 8, 3),
@@ -64,9 +63,12 @@ def size_of(rows: int) -> str:
     return "token" if rows <= 16 else "canvas" if rows <= 768 else "prefill"
 
 
+def table_for(card: Card, item_bytes: int) -> dict[Key, Tile]:
+    return HOPPER if card.capability == 90 and item_bytes <= 2 else SMALL
+
+
 def tile_for(card: Card, job: str, kind: str, rows: int, item_bytes: int) -> Tile:
-    table = HOPPER if card.capability == 90 and item_bytes <= 2 else SMALL
-    size = size_of(rows)
+    table, size = table_for(card, item_bytes), size_of(rows)
     tile = next(table[job, k, s] for k in (kind, "") for s in (size, "") if (job, k, s) in table)
     if size == "token":
         tile = tile._replace(t=16)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import FP8_MAX, LOWEST, dot, get, narrow, put, wait_for_inputs
+from sfumato.ops.triton.kernels.common import FP8_MAX, LOG2_E, LOWEST, dot, exp, get, narrow, put, wait_for_inputs
 
 
 @triton.jit(do_not_specialize=["tokens", "most_pages"], do_not_specialize_on_alignment=["table"])
@@ -31,16 +31,22 @@ def store(
 
 @triton.jit
 def _heads(source, target, gain, cos, sin, eps, HEADS: tl.constexpr, D: tl.constexpr):
-    heads, pairs = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, triton.next_power_of_2(D // 2))[None, :]
+    heads, pairs = (
+        tl.arange(0, triton.next_power_of_2(HEADS))[:, None],
+        tl.arange(0, triton.next_power_of_2(D // 2))[None, :],
+    )
     where, inside = heads * D + pairs, (heads < HEADS) & (pairs < D // 2)
     low, high = get(source + where, inside), get(source + where + D // 2, inside)
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / D + eps)[:, None]
     if gain is not None:
         low, high = low * get(gain + pairs, pairs < D // 2), high * get(gain + pairs + D // 2, pairs < D // 2)
         c, s = get(cos + pairs, pairs < D // 2), get(sin + pairs, pairs < D // 2)
-        low, high = low * c - high * s, high * c + low * s
-    put(target + where, low * factor, inside)
-    put(target + where + D // 2, high * factor, inside)
+        low, high = (low * c - high * s) * factor, (high * c + low * s) * factor
+    else:
+        # `attend` reads whole tiles and gives stale values no weight, but 0 * NaN would spoil a later request.
+        low, high = tl.where(factor > 0, low * factor, 0.0), tl.where(factor > 0, high * factor, 0.0)
+    put(target + where, low, inside)
+    put(target + where + D // 2, high, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "most_pages", "splits"], do_not_specialize_on_alignment=["table"])
@@ -58,7 +64,7 @@ def attend(
     wait_for_inputs(EARLY)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     block = tl.num_programs(1) - 1 - tl.program_id(1)  # in a causal pass the last rows take longest
-    split, dims_out = tl.program_id(0) // (BD // BV), tl.program_id(0) % (BD // BV) * BV + tl.arange(0, BV)
+    split, first_out = tl.program_id(0) // (BD // BV), tl.program_id(0) % (BD // BV) * BV
     request, kv_head = tl.program_id(2) // KV_HEADS, tl.program_id(2) % KV_HEADS
     pairs, dims = block * BM + tl.arange(0, BM), tl.arange(0, BD)
     token = pairs // GROUP
@@ -78,16 +84,13 @@ def attend(
     highest, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
     mixed = tl.zeros((BM, BV), tl.float32)
     table += request * most_pages
-    within = tl.arange(0, BN)[:, None] * (KV_HEADS * D) + kv_head * D
     page = tl.load(table + begin * BN // PAGE, begin < finish, other=0)
     for step in range(begin, finish):
-        seen = step * BN + tl.arange(0, BN)
-        start = (page.to(tl.int64) * PAGE + step * BN % PAGE) * (KV_HEADS * D)
+        seen, slot = step * BN + tl.arange(0, BN), page * PAGE + step * BN % PAGE
         # Read one step ahead, or every load of keys would wait for this one first.
         page = tl.load(table + (step + 1) * BN // PAGE, step + 1 < finish, other=0)
-        written = (seen < end)[:, None]  # the rest of the last page may hold anything, NaN included
-        k = tl.load(keys + start + (within + dims[None, :]), written & (dims[None, :] < D), other=0.0)
-        v = tl.load(values + start + (within + dims_out[None, :]), written & (dims_out[None, :] < D), other=0.0)
+        k = _cached(keys, slot, kv_head, 0, KV_HEADS, D, BN, BD)
+        v = _cached(values, slot, kv_head, first_out, KV_HEADS, D, BN, BV)
         if CAUSAL:
             distance = (length + token)[:, None] - seen[None, :]
             visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
@@ -95,7 +98,7 @@ def attend(
             visible = ((seen >= first) & (seen < end))[None, :]
         scores = tl.where(visible, dot(q, tl.trans(k), None), -float("inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        weights, decay = tl.exp2(scores * LOG2_E - (higher * LOG2_E)[:, None]), exp(highest - higher)
         total, highest = total * decay + tl.sum(weights, 1), higher
         mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
 
@@ -104,7 +107,19 @@ def attend(
     if log_totals is not None:
         place = place * splits + split
         tl.store(log_totals + place, highest + tl.log(total), live)
-    _emit(out, out_scales, mixed, place, row, live, dims_out, D)
+    _emit(out, out_scales, mixed, place, row, live, first_out + tl.arange(0, BV), D)
+
+
+@triton.jit
+def _cached(pool, slot, kv_head, first, KV_HEADS: tl.constexpr, D: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr):
+    """BD columns of one head, for BN tokens. `pool` is a pointer, or a descriptor for Hopper's copy engine."""
+    if isinstance(pool, tl.tensor):
+        dims = first + tl.arange(0, BD)[None, :]
+        start = pool + (slot.to(tl.int64) * KV_HEADS + kv_head) * D
+        pointers = start + (tl.arange(0, BN)[:, None] * (KV_HEADS * D) + dims)
+        return tl.load(pointers) if D % BD == 0 else tl.load(pointers, dims < D, other=0.0)
+    else:
+        return pool.load([slot, kv_head * D + first])
 
 
 @triton.jit(do_not_specialize=["places", "splits"])
@@ -116,7 +131,9 @@ def join_splits(
     place, split, dims = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.arange(0, BS), tl.arange(0, BD)
     pieces, present = place[:, None] * splits + split[None, :], (place < places)[:, None] & (split < splits)[None, :]
     logs = tl.load(log_totals + pieces, present, other=LOWEST)
-    results = get(partial + pieces[:, :, None] * D + dims[None, None, :], present[:, :, None] & (dims < D)[None, None, :])
+    results = get(
+        partial + pieces[:, :, None] * D + dims[None, None, :], present[:, :, None] & (dims < D)[None, None, :]
+    )
     shares = tl.exp(logs - tl.max(logs, 1)[:, None])
     mixed = tl.sum(results * (shares / tl.sum(shares, 1)[:, None])[:, :, None], 1)
     _emit(out, out_scales, mixed, place, place // HEADS, place < places, dims, D)

@@ -7,6 +7,7 @@ from sfumato import quant
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FP8_MAX = tl.constexpr(quant.FP8_MAX)
+LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf minus -inf is NaN
 
 
@@ -53,13 +54,13 @@ def get(pointers, mask):
 
 
 @triton.jit
-def fp8_scale(x, axis: tl.constexpr):
-    return tl.maximum(tl.max(tl.abs(x), axis), 1e-20) / FP8_MAX
+def exp(x):
+    return tl.exp2(x * LOG2_E)  # two instructions; `tl.exp` spends three more on subnormal results
 
 
 @triton.jit
 def tanh(x):
-    return 1 - tl.fdiv(2.0, tl.exp(2 * tl.minimum(x, 15.0, tl.PropagateNan.ALL)) + 1)
+    return 1 - tl.fdiv(2.0, tl.exp2(tl.minimum(x * (2 * LOG2_E), 60.0, tl.PropagateNan.ALL)) + 1)
 
 
 @triton.jit

@@ -44,7 +44,8 @@ def _words(codes, rows, panel, OUT: tl.constexpr, WORDS: tl.constexpr):
 
 @triton.jit
 def _scale(scales, rows, k, AHEAD: tl.constexpr, OUT: tl.constexpr):
-    return tl.load(scales + (k // 32 + AHEAD // 32) * OUT + rows).to(tl.float32)[:, None]
+    pair = tl.load(scales + (k // 64 + AHEAD // 64) * OUT + rows)
+    return (pair >> AHEAD // 32 % 2 * 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)[:, None]
 
 
 @triton.jit

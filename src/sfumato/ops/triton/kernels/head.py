@@ -10,7 +10,7 @@
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import dot, get, narrow, put, tanh, wait_for_inputs
+from sfumato.ops.triton.kernels.common import dot, exp, get, narrow, put, tanh, wait_for_inputs
 from sfumato.ops.triton.kernels.decode import weight_tile
 
 FLOOR = tl.constexpr(4.5399929762484854e-05)  # e^-10: tokens less likely than this times the best are left out, ...
@@ -27,26 +27,30 @@ def head_tiles(
     """relative is [R, tiles, BV]; stats is [R, 4, tiles]."""
     wait_for_inputs(EARLY)
     TILES: tl.constexpr = (V + BV - 1) // BV
-    row, tile = (tl.program_id(0) * BT + tl.arange(0, BT)).to(tl.int64), tl.program_id(1)
-    live, tokens, columns = row < rows, tile * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
-    inputs, safe = hidden + row[:, None] * H + columns, tokens if V % BV == 0 else tokens % V
+    first, tile = tl.program_id(0).to(tl.int64) * BT, tl.program_id(1)
+    row, tokens, columns = tl.arange(0, BT), tile * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
+    live, safe = first + row < rows, tokens if V % BV == 0 else tokens % V
+    inputs = hidden + first * H + (row[:, None] * H + columns)
     logits = tl.zeros((BT, BV), tl.float32)
     for step in range(tl.cdiv(H, BK)):
-        x = tl.load(inputs + step * BK, live[:, None] if H % BK == 0 else live[:, None] & (columns < H - step * BK), 0.0)
+        x = tl.load(
+            inputs + step * BK, live[:, None] if H % BK == 0 else live[:, None] & (columns < H - step * BK), 0.0
+        )
         logits = dot(x, tl.trans(weight_tile(codes, scales, safe, step * BK, V, H, BK, FORMAT, x.dtype)), logits)
 
-    logits = tanh(logits * (1 / cap)) * (cap / tl.load(temperature + row, live, 1.0))[:, None]
+    logits = tanh(logits * (1 / cap)) * (cap / tl.load(temperature + first + row, live, 1.0))[:, None]
     if V % BV:
         logits = tl.where(tokens[None, :] < V, logits, -1e30)
     highest = tl.max(logits, 1)
     logits -= highest[:, None]
-    weights = tl.exp(logits)
-    put(relative + (row[:, None] * (TILES * BV) + tokens[None, :]), weights, live[:, None])
-    stats += row * (4 * TILES) + tile
+    stats += first * (4 * TILES) + tile + row * (4 * TILES)
     tl.store(stats, highest, live)
-    tl.store(stats + TILES, tl.sum(weights, 1), live)
+    best = tl.min(tl.where(logits == 0, tl.arange(0, BV)[None, :], BV - 1), 1)
+    tl.store(stats + 3 * TILES, tl.minimum(tile * BV + best, V - 1).to(tl.float32), live)
+    weights = exp(logits)
     tl.store(stats + 2 * TILES, tl.sum(weights * logits, 1), live)
-    tl.store(stats + 3 * TILES, tl.min(tl.where(logits == 0, tokens[None, :], V - 1), 1).to(tl.float32), live)
+    tl.store(stats + TILES, tl.sum(weights, 1), live)
+    put(relative + first * (TILES * BV) + (row[:, None] * (TILES * BV) + tokens[None, :]), weights, live[:, None])
 
 
 @triton.jit

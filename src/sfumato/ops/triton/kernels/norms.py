@@ -6,7 +6,7 @@ Each also rounds its output to FP8 when it is given somewhere to put the scale.
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import fp8_scale, get, put, wait_for_inputs
+from sfumato.ops.triton.kernels.common import FP8_MAX, get, put, wait_for_inputs
 
 
 @triton.jit
@@ -24,7 +24,11 @@ def add_and_norm(
     wait_for_inputs(EARLY)
     row, columns, inside = _place(H)
     # Every load comes before the first reduction, so that their waits overlap.
-    values, added, own = get(x + row * H + columns, inside), get(branch + row * H + columns, inside), get(gain + columns, inside)
+    values, added, own = (
+        get(x + row * H + columns, inside),
+        get(branch + row * H + columns, inside),
+        get(gain + columns, inside),
+    )
     a, b, c = get(gain_a + columns, inside), get(gain_b + columns, inside), get(gain_c + columns, inside)
     values += _unit(added, eps, H) * own
     put(stream + row * H + columns, values, inside)
@@ -54,6 +58,14 @@ def merge_and_norm(
 
 
 @triton.jit
+def round_to_fp8(x, out, scales, H: tl.constexpr, EARLY: tl.constexpr):
+    """For an MLP's inner activations, whose rows no single program of the product sees whole."""
+    wait_for_inputs(EARLY)
+    row, columns, inside = _place(H)
+    _emit(out, scales, get(x + row * H + columns, inside), H)
+
+
+@triton.jit
 def _place(H: tl.constexpr):
     columns = tl.arange(0, triton.next_power_of_2(H))
     return tl.program_id(0).to(tl.int64), columns, columns < H
@@ -68,7 +80,7 @@ def _unit(x, eps, H: tl.constexpr):
 def _emit(out, scales, values, H: tl.constexpr):
     row, columns, inside = _place(H)
     if scales is not None:
-        scale = fp8_scale(values, 0)
+        scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / FP8_MAX
         tl.store(scales + row, scale)
         values *= 1 / scale
     put(out + row * H + columns, values, inside)

@@ -8,30 +8,30 @@ that got a handful of tokens.
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import dot, fp8_scale, gelu, put, wait_for_inputs
+from sfumato.ops.triton.kernels.common import dot, gelu, put, wait_for_inputs
 from sfumato.ops.triton.kernels.decode import weight_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
 def dense_product(
-    x, x_scales, codes, scales, out, out_scales, rows,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, X_GROUPS: tl.constexpr,
+    x, x_scales, codes, scales, out, rows,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
     BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Programs that share weights are neighbours, so the weights cross the memory bus once."""
     wait_for_inputs(EARLY)
     tokens = tl.program_id(0) * BT + tl.arange(0, BT)
     _tile(
-        x, x_scales, codes, scales, out, out_scales, tokens, tokens, tokens < rows, None, tl.program_id(1),
-        OUT, IN, FORMAT, GATED, X_GROUPS, BN, BK,
+        x, x_scales, codes, scales, out, tokens, tokens, tokens < rows, None, tl.program_id(1),
+        OUT, IN, FORMAT, GATED, BN, BK,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
 def routed_product(
-    x, x_scales, codes, scales, out, out_scales, rows, counts, members, route_weights,
+    x, x_scales, codes, scales, out, rows, counts, members, route_weights,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CODES_EACH: tl.constexpr, SCALES_EACH: tl.constexpr,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, X_GROUPS: tl.constexpr,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
     BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Only tiles that have tokens are numbered: each program finds its own from the counts, so nothing is sorted.
@@ -60,56 +60,42 @@ def routed_product(
                 live = tl.arange(0, BT >> halvings) < count
                 slots = tl.load(members + tl.arange(0, BT >> halvings), live, other=0)
                 _tile(
-                    x, x_scales, codes, scales, out, out_scales, slots // TOP_K if GATED else slots, slots, live,
-                    route_weights, tl.program_id(0), OUT, IN, FORMAT, GATED, X_GROUPS, BN, BK,
+                    x, x_scales, codes, scales, out, slots // TOP_K if GATED else slots, slots, live,
+                    route_weights, tl.program_id(0), OUT, IN, FORMAT, GATED, BN, BK,
                 )  # fmt: skip
 
 
 @triton.jit
 def _tile(
-    x, x_scales, codes, scales, out, out_scales, sources, targets, live, route_weights, block,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, X_GROUPS: tl.constexpr,
+    x, x_scales, codes, scales, out, sources, targets, live, route_weights, block,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Rows `sources` of x, times BN rows of the weights, into rows `targets` of out.
 
-    If GATED, the matrix has 2 * OUT rows and the result is gelu(gate) * up. FP8 input has one scale a row, or one
-    for each of X_GROUPS steps of the loop; FP8 output gets one for each tile.
+    If GATED, the matrix has 2 * OUT rows, the tile takes half of its own from each half, and the result is
+    gelu(gate) * up.
     """
     STORED: tl.constexpr = 2 * OUT if GATED else OUT
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    features = block * BN + tl.arange(0, BN)
-    safe = features if OUT % BN == 0 else features % OUT
-    columns = tl.arange(0, BK)
-    inputs = x + sources.to(tl.int64)[None, :] * IN + columns[:, None]
+    WIDTH: tl.constexpr = BN // 2 if GATED else BN
+    rows = block * WIDTH + tl.arange(0, BN) % WIDTH
+    rows = (rows if OUT % WIDTH == 0 else rows % OUT) + tl.arange(0, BN) // WIDTH * OUT
+    columns = tl.arange(0, BK)[:, None]
+    inputs = x + sources.to(tl.int64)[None, :] * IN + columns
 
     total = tl.zeros((BN, sources.shape[0]), tl.float32)
-    up = tl.zeros_like(total)
-    for step in range(tl.cdiv(IN, BK)):
-        k = step * BK
-        present = live[None, :] if IN % BK == 0 else live[None, :] & (columns[:, None] < IN - k)
-        tokens = tl.load(inputs + k, present, other=0.0)
-        weights = weight_tile(codes, scales, safe, k, STORED, IN, BK, FORMAT, DTYPE)
-        if X_GROUPS > 1:
-            total += dot(weights, tokens, None) * tl.load(x_scales + sources * X_GROUPS + step, live, 0.0)[None, :]
-        else:
-            total = dot(weights, tokens, total)
-        if GATED:
-            up = dot(weight_tile(codes, scales, safe + OUT, k, STORED, IN, BK, FORMAT, DTYPE), tokens, up)
+    for k in range(0, IN, BK):
+        tokens = tl.load(inputs + k, live[None, :] if IN % BK == 0 else live[None, :] & (columns < IN - k), other=0.0)
+        total = dot(weight_tile(codes, scales, rows, k, STORED, IN, BK, FORMAT, tokens.dtype), tokens, total)
 
-    if X_GROUPS == 1:
-        token_scales = tl.load(x_scales + sources, live, 0.0)[None, :]
-        total, up = total * token_scales, up * token_scales
     if FORMAT == "fp8" or FORMAT == "fp8_bytes":
-        total *= tl.load(scales + safe)[:, None]
-        if GATED:
-            up *= tl.load(scales + safe + OUT)[:, None]
-    if GATED:
-        total = gelu(total) * up
+        total *= tl.load(scales + rows)[:, None]
+    if x_scales is not None:
+        total *= tl.load(x_scales + sources, live, 0.0)[None, :]
     if route_weights is not None:
         total *= tl.load(route_weights + targets, live, 0.0)[None, :]
-    if out_scales is not None:
-        scale = fp8_scale(total, 0)
-        tl.store(out_scales + targets * tl.cdiv(OUT, BN) + block, scale, live)
-        total *= (1 / scale)[None, :]
-    put(out + targets.to(tl.int64)[None, :] * OUT + features[:, None], total, live[None, :] & (features < OUT)[:, None])
+    if GATED:
+        gate, up = tl.split(tl.permute(tl.reshape(total, (2, WIDTH, sources.shape[0])), (1, 2, 0)))
+        total = gelu(gate) * up
+    features = block * WIDTH + tl.arange(0, WIDTH)[:, None]
+    put(out + targets.to(tl.int64)[None, :] * OUT + features, total, live[None, :] & (features < OUT))

@@ -1,0 +1,194 @@
+"""Check and time the GPU back end, and print one table: `python benchmarks/gpu.py`.
+
+It needs torch, triton and transformers, no network, and no install of sfumato. Each stage is a process of its own,
+so a kernel that crashes spoils one line and not the run. `--rehearse` runs every stage on the CPU at a tiny shape.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
+
+import torch
+
+from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig
+from sfumato.denoise import Noise, blank_canvas
+from sfumato.engine.memory import check_fit
+from sfumato.engine.runner import Runner
+from sfumato.errors import OptionError
+from sfumato.evals.speed import Bench, measure
+from sfumato.evals.synthetic import real_shape, synthetic_model
+from sfumato.ops import Ops, choose_ops
+from sfumato.ops.cases import cases_for, run_case
+from sfumato.quant import recipe_named
+
+RECIPES = ("fp8", "q4_0-fp8", "q4_0", "q8_0", "bfloat16")
+TINY = ModelConfig(
+    vocab=512, hidden=64, mlp_width=64, experts=4, top_k=2, expert_width=64, canvas=8, is_sliding=(True, False),
+    sliding=AttentionConfig(2, 1, 32, 1e4, window=16), full=AttentionConfig(2, 1, 64, 1e6, 0.25),
+)  # fmt: skip
+# A recipe's logits against float32 on the same decoded weights. FP8 also rounds activations, to three bits.
+LIMITS = {"fp8": 0.15, "q4_0-fp8": 0.15}
+LIMIT = 0.06
+
+Row = tuple[str, bool | None, object]  # what, whether it passed (None for a measurement), detail
+
+
+class Stage:
+    def __init__(self, name: str, rehearse: bool) -> None:
+        self.name, self.recipe = name, recipe_named(None if name == "bfloat16" else name)
+        self.device, self.dtype = torch.device("cpu" if rehearse else "cuda:0"), torch.bfloat16
+        self.config, self.short = (TINY, TINY) if rehearse else (real_shape(), real_shape(2))
+        self.prompt, self.context, self.rounds, self.steps = (20, 64, 1, 1) if rehearse else (4096, 65_536, 7, 16)
+
+    def check(self) -> Iterator[Row]:
+        from sfumato.ops.triton.backend import TritonOps
+        from sfumato.ops.triton.card import Card
+
+        ops = TritonOps(Card.of(self.device), self.dtype, self.config.eps)
+        ops.card.poison = True
+        sizes = (1, self.config.canvas, self.prompt // 4 + 9)
+        results = [
+            (case.op, run_case(case, ops))
+            for case in cases_for(self.config, self.recipe, self.device, self.dtype, sizes)
+        ]
+        yield from ((f"op {op}", False, result.problem) for op, result in results if result.problem)
+        passed = [result.error for _, result in results if not result.problem]
+        yield "op table", len(passed) == len(results), f"{len(passed)} of {len(results)}, worst row {max(passed):.1e}"
+        yield from self._parity(ops)
+
+    def _parity(self, ops: Ops) -> Iterator[Row]:
+        """Two layers at the real width, one of each kind, past the window, with self-conditioning."""
+        config, generator = self.short, torch.Generator().manual_seed(0)
+        prompt, canvas = (
+            torch.randint(config.vocab, (n,), generator=generator) for n in (self.prompt // 3, config.canvas)
+        )
+        previous = 8 * torch.randn(config.canvas, config.vocab, generator=generator).to(self.device)
+
+        def ours(ops: Ops) -> tuple[Runner, torch.Tensor]:
+            runner = Runner(synthetic_model(config, ops, self.recipe), self.prompt)
+            runner.encode(runner.cache.open(), prompt.tolist())
+            return runner, runner.logits(runner.cache.sequences[0], canvas.tolist(), previous)
+
+        def theirs(dtype: torch.dtype) -> torch.Tensor:
+            from peer import transformers_model
+
+            inputs = {"input_ids": prompt, "decoder_input_ids": canvas, "self_conditioning_logits": previous}
+            model = transformers_model(config, self.device, dtype)
+            return model(**{name: tensor[None].to(self.device) for name, tensor in inputs.items()}).logits[0]
+
+        def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+            return ((a - b).norm() / b.norm()).item()
+
+        exact = ours(Ops(self.device, torch.float32, config.eps))[1]
+        if not self.recipe:
+            oracle = theirs(torch.float32)
+            yield (
+                "twins against transformers, float32",
+                distance(exact, oracle) < 1e-4,
+                f"{distance(exact, oracle):.1e}",
+            )
+            yield "transformers' own bfloat16 error", None, f"{distance(theirs(self.dtype), oracle):.1e}"
+        runner, logits = ours(ops)
+        error = distance(logits, exact)
+        yield "logits against float32", error < LIMITS.get(self.name, LIMIT), f"{error:.1e}"
+        yield "graph replay equals eager", self._replays(runner), "three steps, then three after a commit"
+
+    def _replays(self, runner: Runner) -> bool:
+        noise, sequence = Noise(0, 0, self.short, SamplerConfig(), self.device), runner.cache.sequences[0]
+        results = []
+        for _ in range(2):
+            placement, canvas = runner.place(sequence, self.short.canvas), blank_canvas(runner.model, noise.start)
+            for step in range(3):
+                eager = runner._step_pass(*placement, *canvas, *noise.at(step))
+                canvas, outcome = runner.step(placement, canvas, noise.at(step))
+                results += map(torch.equal, eager, (*canvas, *outcome))
+            runner.encode(sequence, canvas.best[0].tolist())
+        return all(results)
+
+    def time(self) -> Iterator[Row]:
+        try:
+            check_fit(self.config, self.context, self.device, self.dtype, self.recipe)
+        except OptionError:
+            yield "speed", None, "does not fit this card"
+            return
+        ops = choose_ops("triton", self.device, self.dtype, self.config, self.recipe)
+        yield "check at load", not ops.fallbacks, ", ".join(ops.fallbacks) or "no op fell back"
+        bench = Bench(self.config, ops, self.recipe, self.prompt, self.context)
+        for name, value in asdict(measure(bench, self.rounds, self.steps)).items():
+            yield name if name.endswith("gib") else f"{name}, ms", None, value and round(value, 2)
+        if self.name == "q4_0-fp8":  # the smallest, so that transformers fits beside it
+            yield from self._against_transformers(bench)
+
+    def _against_transformers(self, bench: Bench) -> Iterator[Row]:
+        import transformers
+        from peer import fix_routing, transformers_model, transformers_step
+
+        bench.context = self.prompt + self.config.canvas
+        bench.reach(bench.routing.hit)
+        try:
+            model = transformers_model(self.config, self.device, self.dtype, share_experts=True)
+            fix_routing(model, self.config)
+            pairs = [(transformers_step(model, bench.prompt, self.steps), bench.step(self.steps)) for _ in range(4)]
+        except torch.OutOfMemoryError:
+            yield "transformers", None, "does not fit beside it on this card"
+            return
+        theirs, ours = (1000 * sorted(side)[1] for side in zip(*pairs[1:], strict=True))
+        yield (
+            f"transformers {transformers.__version__} bfloat16 step, ms",
+            None,
+            f"{theirs:.1f} against {ours:.2f}, alternating",
+        )
+
+
+def run_stage(action: str, name: str, rehearse: bool) -> list[tuple[str, str, bool | None, object]]:
+    command = [sys.executable, __file__, "--stage", action, "--recipes", name, *["--rehearse"] * rehearse]
+    environment = os.environ | {"TRITON_INTERPRET": str(int(rehearse))}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    rows = [(name, *json.loads(line)) for line in done.stdout.splitlines() if line.startswith('["')]
+    if done.returncode:
+        print(done.stderr[-3000:], file=sys.stderr)
+        rows.append((name, action, False, (done.stderr.strip().splitlines() or ["crashed"])[-1][:200]))
+    return rows
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--stage", choices=("check", "time"), help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.stage:
+        for row in getattr(Stage(options.recipes[0], options.rehearse), options.stage)():
+            print(json.dumps(row), flush=True)
+        return 0
+    if not options.rehearse and not torch.cuda.is_available():
+        parser.error("there is no CUDA GPU here; --rehearse runs on the CPU")
+
+    start, card = time.perf_counter(), None if options.rehearse else torch.cuda.get_device_properties(0)
+    # Checks mostly wait for the compiler, so they run side by side as far as memory allows. Timings run alone.
+    with ThreadPoolExecutor(max(1, card.total_memory // (15 << 30)) if card else 1) as pool:
+        checks = list(pool.map(lambda name: run_stage("check", name, options.rehearse), options.recipes))
+    rows = [
+        row
+        for name, own in zip(options.recipes, checks, strict=True)
+        for row in own + run_stage("time", name, options.rehearse)
+    ]
+
+    print(f"{card.name if card else 'Rehearsal on the CPU: the times mean nothing'}; torch {torch.__version__}")
+    for name, what, passed, detail in rows:
+        print(f"{name:9} {what:42} {'' if passed is None else 'ok' if passed else 'FAILED':6} {detail}")
+    print(f"{time.perf_counter() - start:.0f} s")
+    return int(any(passed is False for _, _, passed, _ in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
