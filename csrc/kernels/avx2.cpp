@@ -11,7 +11,7 @@
 namespace sfumato {
 namespace {
 
-constexpr Size LANES = 8;
+constexpr Size LANES = 8, VECTORS = GROUP / LANES;
 
 struct Vec {
     __m256 v;
@@ -78,37 +78,66 @@ inline void store_codes(std::int8_t* out, const Vec (&x)[BLOCK / LANES]) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), codes);
 }
 
-// A brick's codes, held in eight registers while the rows of activations pass by.
-template <class Format>
-struct Brick {
-    __m256i words[BLOCK / WORD];
+// Hides a value from the optimiser. GCC would otherwise take all the products before any sum, or load all the codes
+// before the loop over rows, and either way run out of registers.
+#if defined(__GNUC__)
+inline void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
+inline void pin(const __m256i*& address) { asm volatile("" : "+r"(address)); }
+#else
+template <class T>
+inline void pin(T&) {}
+#endif
 
-    explicit Brick(const std::uint8_t* codes) {
-        const __m256i nibble = _mm256_set1_epi8(15);
-        for (int j = 0; j < Format::BITS; ++j) {
-            words[j] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes) + j);
-            if constexpr (Format::BITS == 4) {
-                words[j + 4] = _mm256_and_si256(_mm256_srli_epi16(words[j], 4), nibble);
-                words[j] = _mm256_and_si256(words[j], nibble);
+template <class Format>
+class Brick {
+public:
+    explicit Brick(const std::uint8_t* codes) : stored_(reinterpret_cast<const __m256i*>(codes)) {
+        if constexpr (Format::BITS == 4) {
+            const __m256i nibble = _mm256_set1_epi8(15);
+            UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+                const __m256i both = _mm256_loadu_si256(stored_ + i);
+                unpacked_[i] = _mm256_and_si256(both, nibble);
+                unpacked_[i + COUNT / 2] = _mm256_and_si256(_mm256_srli_epi16(both, 4), nibble);
             }
         }
     }
 
-    Vec dot(const std::int8_t* x) const {
-        const auto pairs = [&](int j) {
-            return _mm256_maddubs_epi16(words[j], _mm256_set1_epi32(read_word(x + WORD * j)));
-        };
+    // With 4 bits a block's sum is at most 16 * 15 * 127 in each int16, so it is widened once, at the end. With 8
+    // every pair of products is widened, and `round_blocks` has seen to it that a pair cannot saturate.
+    template <int ROWS>
+    void dots(const Rounded* x, Vec (&out)[ROWS][VECTORS]) const {
+        constexpr bool NARROW = Format::BITS == 4;
         const auto widen = [](__m256i a) { return _mm256_madd_epi16(a, _mm256_set1_epi16(1)); };
-        if constexpr (Format::BITS == 4) {  // 16 * 15 * 127 fits in int16, so a block is widened only once
-            const auto two = [&](int j) { return _mm256_add_epi16(pairs(j), pairs(j + 1)); };
-            const auto four = [&](int j) { return _mm256_add_epi16(two(j), two(j + 2)); };
-            return {_mm256_cvtepi32_ps(widen(_mm256_add_epi16(four(0), four(4))))};
-        } else {  // `round` sees to it that a pair cannot saturate
-            const auto two = [&](int j) { return _mm256_add_epi32(widen(pairs(j)), widen(pairs(j + 1))); };
-            const auto four = [&](int j) { return _mm256_add_epi32(two(j), two(j + 2)); };
-            return {_mm256_cvtepi32_ps(_mm256_add_epi32(four(0), four(4)))};
+        const __m256i* words = NARROW ? unpacked_ : stored_;
+        pin(words);
+        __m256i sums[ROWS][VECTORS];
+        UNROLL for (int j = 0; j < BLOCK / WORD; ++j) {
+            __m256i codes[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; ++v) codes[v] = _mm256_loadu_si256(words + j * VECTORS + v);
+            UNROLL for (int r = 0; r < ROWS; ++r) {
+                const __m256i word = _mm256_set1_epi32(read_word(x[r].codes + WORD * j));
+                UNROLL for (int v = 0; v < VECTORS; ++v) {
+                    const __m256i pairs = _mm256_maddubs_epi16(codes[v], word);
+                    __m256i& sum = sums[r][v];
+                    if constexpr (NARROW) {
+                        sum = j ? _mm256_add_epi16(sum, pairs) : pairs;
+                    } else {
+                        sum = j ? _mm256_add_epi32(sum, widen(pairs)) : widen(pairs);
+                    }
+                    pin(sum);
+                }
+            }
+        }
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+            UNROLL for (int v = 0; v < VECTORS; ++v)
+                out[r][v] = {_mm256_cvtepi32_ps(NARROW ? widen(sums[r][v]) : sums[r][v])};
         }
     }
+
+private:
+    static constexpr int COUNT = BLOCK / WORD * VECTORS;
+    const __m256i* stored_;
+    __m256i unpacked_[COUNT];
 };
 
 #include "kernels/table.inl"

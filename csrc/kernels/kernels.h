@@ -3,6 +3,13 @@
 
 #include "kernels/layout.h"
 
+// Arrays of vectors stay in registers only if every loop over them is unrolled early.
+#if defined(__GNUC__)
+#define UNROLL _Pragma("GCC unroll 16")
+#else
+#define UNROLL
+#endif
+
 namespace sfumato {
 
 constexpr Size TILE = 64;    // most rows of activations in one product: at the real width they fill half of L2

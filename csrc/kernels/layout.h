@@ -8,10 +8,10 @@ namespace sfumato {
 using Size = std::int64_t;
 
 constexpr Size BLOCK = 32;  // values along a row that share a scale
-constexpr Size GROUP = 8;   // rows stored together, one for each lane of a vector
+constexpr Size GROUP = 16;  // rows stored together, each read by one lane of a vector
 constexpr Size WORD = 4;    // bytes of one row that lie side by side: what an integer dot product sums into a lane
 
-// A group of rows is a run of bricks, one for each block. A brick holds the rows' eight float16 scales, then the
+// A group of rows is a run of bricks, one for each block. A brick holds the rows' float16 scales, then the
 // first word of each row's codes, then the second of each, and so on. Codes are unsigned: value + ZERO.
 constexpr Size SCALE_BYTES = 2 * GROUP;
 

@@ -8,7 +8,7 @@
 namespace sfumato {
 namespace {
 
-constexpr Size LANES = 8;
+constexpr Size LANES = 8, VECTORS = GROUP / LANES;
 
 struct Vec {
     float v[LANES];
@@ -97,15 +97,18 @@ struct Brick {
                 }
     }
 
-    // Each row's exact dot product with a block of activations.
-    Vec dot(const std::int8_t* x) const {
-        std::int16_t wide[BLOCK];
-        for (int i = 0; i < BLOCK; ++i) wide[i] = x[i];
-        return each([&](int lane) {
-            int total = 0;
-            for (int i = 0; i < BLOCK; ++i) total += rows[lane][i] * wide[i];
-            return float(total);
-        });
+    // The exact dot product of each block of activations with each row's codes.
+    template <int ROWS>
+    void dots(const Rounded* x, Vec (&out)[ROWS][VECTORS]) const {
+        for (int r = 0; r < ROWS; ++r) {
+            std::int16_t wide[BLOCK];
+            for (int i = 0; i < BLOCK; ++i) wide[i] = x[r].codes[i];
+            for (int lane = 0; lane < GROUP; ++lane) {
+                int total = 0;
+                for (int i = 0; i < BLOCK; ++i) total += rows[lane][i] * wide[i];
+                out[r][lane / LANES].v[lane % LANES] = float(total);
+            }
+        }
     }
 };
 

@@ -1,12 +1,5 @@
 // Builds the table of kernels from an instruction set's primitives. Each set's file includes this once.
 
-// Arrays of vectors stay in registers only if every loop over them is unrolled early.
-#if defined(__GNUC__)
-#define UNROLL _Pragma("GCC unroll 16")
-#else
-#define UNROLL
-#endif
-
 inline Size least(Size a, Size b) { return a < b ? a : b; }
 
 // Adding this to a small number leaves no bits for its fraction, and so rounds it.

@@ -29,7 +29,7 @@ void expect_dense(const Machine& machine, const float* probabilities, const std:
 }
 
 void expect_sparse(const Machine& machine, std::vector<Share> shares, const Matrix& embedding, float* out) {
-    // In the order of the tokens, each is decoded once for all rows, and a group of eight is fetched once.
+    // In the order of the tokens, each is decoded once for all rows, and each group of rows is fetched once.
     std::sort(shares.begin(), shares.end(), [](const Share& a, const Share& b) { return a.token < b.token; });
     const Size hidden = embedding.width, step = machine.share(hidden, 1, BLOCK, COLUMNS);
     machine.run(pieces(hidden, step), 4 * shares.size() * hidden, [&](Size task) {

@@ -59,7 +59,7 @@ void widen(const Machine& machine, const Input& input, const Schedule& schedule,
 // each sum is taken in one order.
 void narrow(const Machine& machine, const Input& inner, const Schedule& schedule, const Matrix& down, Size rows,
             float* out) {
-    const Size width = down.rows, step = machine.share(width, 1, 2 * GROUP, COLUMNS);
+    const Size width = down.rows, step = machine.share(width, 1, GROUP, COLUMNS);
     machine.run(pieces(width, step), schedule.rows.size() * width * down.width, [&](Size task) {
         const Size first = task * step, count = std::min(step, width - first);
         const Buffer<float> result(TILE * count), sums(rows * count);
@@ -80,7 +80,7 @@ void narrow(const Machine& machine, const Input& inner, const Schedule& schedule
 
 void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out) {
     const Input input(machine, weight, x, rows);
-    const Size tiles = pieces(rows, TILE), step = machine.share(weight.rows, tiles, 2 * GROUP, COLUMNS);
+    const Size tiles = pieces(rows, TILE), step = machine.share(weight.rows, tiles, GROUP, COLUMNS);
     machine.run(tiles * pieces(weight.rows, step), rows * weight.rows * weight.width, [&](Size task) {
         // Tasks that follow each other share their weights, which then come from memory only once.
         const Size tile = task % tiles, first = task / tiles * step;

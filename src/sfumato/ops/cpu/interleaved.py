@@ -1,5 +1,6 @@
 """Block-quantised weights in the order that the kernels read them; `csrc/kernels/layout.h` describes it."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from sfumato.ops.cpu.extension import array, machine, native
 from sfumato.quant import Blocks, Index, Packed
+
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +25,7 @@ class Interleaved(Packed):
         blocks = weight.data.reshape(-1, *weight.data.shape[-3:])
         matrices, rows, count, block_bytes = blocks.shape
         shape = matrices, -(-rows // native.GROUP), count, native.GROUP * block_bytes
-        # NumPy asks for huge pages, where torch does not, and every step reads through gigabytes of these.
-        result = cls(weight.format, torch.from_numpy(np.empty(shape, np.uint8)), weight.shape)
+        result = cls(weight.format, _allocate(math.prod(shape)).view(shape), weight.shape)
         machine(native.INSTRUCTION_SETS[0]).interleave(array(blocks), result.stack())
         return result
 
@@ -44,3 +46,9 @@ class Interleaved(Packed):
         decoded = out.view(-1, self.size[-1]).numpy()
         machine(native.INSTRUCTION_SETS[0]).decode(self.stack(), array(rows.flatten()), decoded)
         return out
+
+
+def _allocate(size: int) -> Tensor:
+    """NumPy asks for huge pages, where torch does not, and every step reads through gigabytes of these."""
+    memory = torch.from_numpy(np.empty(size + _CACHE_LINE, np.uint8))
+    return memory[-memory.data_ptr() % _CACHE_LINE :][:size]

@@ -1,0 +1,296 @@
+"""The native kernels against their twins, on every instruction set that this processor has."""
+
+import warnings
+
+import pytest
+import torch
+
+from sfumato.config import AttentionConfig, ModelConfig
+from sfumato.errors import FallbackWarning
+from sfumato.ops import Heads, Ops, Pages, Reader, Routes
+from sfumato.ops.cases import cases_for, run_case
+from sfumato.ops.cpu import CpuOps, Interleaved
+from sfumato.ops.cpu.extension import native
+from sfumato.quant import Blocks, pack, recipe_named, unpack
+
+CPU = torch.device("cpu")
+TWIN = Ops(CPU, torch.float32, 1e-6)
+FORMATS = [None, "q4_0", "q8_0"]
+CAP = 30.0
+
+
+@pytest.fixture(params=native.INSTRUCTION_SETS)
+def ops(request):
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # one test compares thread counts; on a busy machine the rest are far quicker so
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        made = CpuOps(CPU, torch.float32, TWIN.eps, request.param)
+    yield made
+    torch.set_num_threads(threads)
+
+
+def matrix(format, *shape):
+    values = torch.randn(shape) * shape[-1] ** -0.5
+    return pack(values, format) if format else values
+
+
+def error(ours, theirs):
+    """Of the worst row."""
+    assert ours.shape == theirs.shape
+    return ((ours - theirs).flatten(1).norm(dim=1) / theirs.flatten(1).norm(dim=1)).max().item()
+
+
+def tolerance(format):
+    return 0.025 if format else 1e-5
+
+
+@pytest.mark.parametrize("quantize", [None, "q4_0"])
+def test_the_op_table(ops, quantize):
+    config = ModelConfig(
+        vocab=777, hidden=160, mlp_width=96, experts=7, top_k=3, expert_width=64, canvas=11, is_sliding=(True, False),
+        sliding=AttentionConfig(8, 4, 12, 1e4, window=150), full=AttentionConfig(4, 1, 40, 1e6, 0.25),
+    )  # fmt: skip
+    cases = cases_for(config, recipe_named(quantize), CPU, torch.float32, rows=[1, 11, 139], requests=2)
+    assert [(case.op, problem) for case in cases if (problem := run_case(case, ops).problem)] == []
+
+
+# Layout
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("shape", [(1, 32), (16, 64), (37, 96), (3, 21, 64)])
+def test_interleaving_loses_nothing(ops, format, shape):
+    values = torch.randn(shape) * 10 ** torch.linspace(-6, 3, shape[-2])[:, None]  # down to subnormal scales
+    blocks = pack(values, format)
+    ours = ops.prepare(blocks, "dense")
+    assert isinstance(ours, Interleaved)
+    assert (ours.shape, ours.format) == (blocks.shape, format)
+    for index in (0, -1, slice(None), slice(1, 999, 2), torch.tensor([shape[0] - 1, 0, 0])):
+        assert torch.equal(ours.unpack(index), blocks.unpack(index))
+    with pytest.raises(IndexError):
+        ours.unpack(torch.tensor([shape[0]]))
+
+
+# Products
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "out", "width"), [(1, 16, 32), (2, 17, 64), (3, 47, 96), (5, 801, 32), (64, 33, 2816), (131, 50, 800)]
+)
+def test_linear(ops, format, rows, out, width):
+    x, weight = torch.randn(rows, width), matrix(format, out, width)
+    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < tolerance(format)
+
+
+@pytest.mark.parametrize("width", [1, 7, 9, 771])
+def test_dense_rows_may_have_any_length(ops, width):
+    x, weight, p = torch.randn(8, width), matrix(None, 135, width), torch.rand(11, 135)
+    torch.testing.assert_close(ops.linear(x, weight), TWIN.linear(x, weight))
+    torch.testing.assert_close(ops.expect(p, weight), TWIN.expect(p, weight))
+    torch.testing.assert_close(ops.norm(x, Reader(x[0], weight)), TWIN.norm(x, Reader(x[0], weight)))
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_extreme_codes_do_not_saturate(ops, format):
+    ends = {"q4_0": [0x00, 0xFF, 0xF0], "q8_0": [0x80, 0x7F, 0x81]}[format]
+    codes = torch.tensor(ends, dtype=torch.uint8)[torch.randint(3, (40, 2, 16 if format == "q4_0" else 32))]
+    codes[:3] = torch.tensor(ends)[:, None, None]
+    weight = Blocks(format, torch.cat([torch.ones(40, 2, 1).half().view(torch.uint8), codes], -1))
+    x = torch.randn(30, 64).sign()
+    x[0], x[1], x[2] = 1, -1, torch.tensor([1.0, -1.0]).repeat(32)
+    largest = unpack(weight, torch.float32).abs().sum(1).max()
+    assert (ops.linear(x, ops.prepare(weight, "dense")) - TWIN.linear(x, weight)).abs().max() < 0.009 * largest
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_whole_numbers_come_out_exact(ops, format):
+    x = torch.randint(-60, 60, (7, 96)).float()
+    x[:, ::32], x[:, 1::32] = 127, 0  # makes each block's scale 1
+    weight = matrix(format, 35, 96)
+    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < 1e-5
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_an_outlier_harms_only_its_own_block(ops, format):
+    x, values = torch.randn(4, 256), torch.randn(64, 256)
+    x[:, 40], values[:, 32:64] = 1e4, 0
+    weight = pack(values, format)
+    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < 0.015
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_odd_rows_stay_apart(ops, format):
+    x, weight = torch.randn(6, 64), matrix(format, 20, 64)
+    x[0], x[1], x[2, 5], x[3, 63] = 0, 1e-42, torch.nan, torch.inf
+    x[4] *= 1e15
+    prepared = ops.prepare(weight, "dense")
+    out = ops.linear(x, prepared)
+    assert (out[0] == 0).all() and (out[1].abs() < 1e-30).all() and not out[2:4].isfinite().any()
+    assert error(out[4:], TWIN.linear(x, weight)[4:]) < tolerance(format)
+    assert ops.linear(x[:0], prepared).shape == (0, 20)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "width"), [(None, None, 21), ("q4_0", "q8_0", 800), ("q8_0", None, 21), (None, "q4_0", 32)]
+)
+def test_mlp_in_mixed_formats(ops, first, second, width):
+    x, gate_up, down = torch.randn(67, 64), matrix(first, 2 * width, 64), matrix(second, 45, width)
+    ours = ops.mlp(x, ops.prepare(gate_up, "dense"), ops.prepare(down, "dense"))
+    assert error(ours, TWIN.mlp(x, gate_up, down)) < 2 * tolerance(first or second)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rows", [1, 200])
+def test_experts_under_skewed_routes(ops, format, rows):
+    """Expert 7 takes every row, experts 0 and 11 none, and the rest a few."""
+    x, gate_up, down = torch.randn(rows, 96), matrix(format, 12, 128, 96), matrix(format, 12, 96, 64)
+    scores = torch.rand(rows, 12) - 0.15 * torch.arange(12) + torch.tensor([-9, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0, -9])
+    routes = Routes(scores.topk(3).indices.int(), torch.rand(rows, 3))
+    ours = ops.experts(x, routes, ops.prepare(gate_up, "experts"), ops.prepare(down, "experts"))
+    assert error(ours, TWIN.experts(x, routes, gate_up, down)) < 2 * tolerance(format)
+
+
+def test_a_nan_row_is_routed_within_range(ops):
+    x = torch.randn(2, 32)
+    x[0, 3] = torch.nan
+    routes = ops.route(x, matrix(None, 9, 32), torch.ones(9), 4)
+    assert routes.experts.min() >= 0 and routes.experts.max() < 9
+    assert routes.weights[0].isnan().all() and routes.weights[1].sum() == pytest.approx(1)
+
+
+# Attention
+
+
+def cache(tokens, length, window=None):
+    count = -(-(length + tokens) // 16)
+    keys, values = torch.randn(2, count, 16, 2, 32)
+    return Pages(keys, values, torch.randperm(count).int()[None], torch.tensor([length], dtype=torch.int32), window)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 200])
+def test_attention_with_large_scores_and_evicted_pages(ops, causal, window):
+    queries, pages = 8 * torch.randn(70, 4, 32), cache(70, 500, window)
+    theirs = TWIN.attend(queries, pages, causal, queries)
+    if window:
+        pages.table[:, : (500 - window + 1) // 16] = -1
+    assert error(ops.attend(queries, pages, causal, queries), theirs) < 1e-4
+
+
+def test_a_nan_key_reaches_the_rows_that_see_it(ops):
+    queries, pages = torch.randn(8, 4, 32), cache(8, 300)
+    pages.keys[pages.table[0, 304 // 16], 304 % 16] = torch.nan
+    assert ops.attend(queries, pages, True, queries).isnan().any(1).tolist() == [False] * 4 + [True] * 4
+
+
+# The head and the sampler
+
+
+def predict_from(ops, logits, temperature=1.0, uniform=0.5, cap=1e4):
+    """Row r of `hidden` picks column r of the embedding, which holds that row's logits. The last column is ones."""
+    rows, vocab = logits.shape
+    embedding, hidden = torch.cat([logits.T, torch.ones(vocab, 1)], 1).contiguous(), torch.eye(rows, rows + 1)
+    return ops.predict(hidden, embedding, cap, torch.full((rows,), temperature), torch.as_tensor(uniform).expand(rows))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_predict_on_peaked_medium_and_flat_rows(ops, format):
+    rows, vocab = 24, 9001
+    weight = matrix(format, vocab, 64)
+    values, embedding = unpack(weight, torch.float32), ops.prepare(weight, "embedding")
+    hidden = values[torch.randint(vocab, (rows,))] * 40 * torch.linspace(0, 1, rows)[:, None] ** 2
+    temperature, uniform = 0.4 + 0.4 * torch.rand(rows), torch.rand(rows)
+    best, sample, entropy, expected = ops.predict(hidden, embedding, CAP, temperature, uniform)
+
+    logits = ops.logits(hidden, embedding, CAP)
+    assert error(logits[1:], TWIN.logits(hidden, weight, CAP)[1:]) < tolerance(format)
+    log_p = (logits.double() / temperature[:, None]).log_softmax(-1)
+    p = log_p.exp()
+    assert torch.equal(best, logits.argmax(-1))
+    torch.testing.assert_close(entropy, -(p * log_p).sum(-1).float(), rtol=1e-4, atol=1e-9)
+    above, own = (t.gather(1, sample[:, None])[:, 0] for t in (p.cumsum(1), p))
+    assert ((above - own - 1e-5 < uniform) & (uniform < above + 1e-5)).all()
+
+    near = log_p >= log_p.amax(1, keepdim=True) - 10
+    dense = (near.sum(1) > 8192) | ((p * near).sum(1) < 0.95)
+    assert dense.any() and (near.sum(1) == 1).any() and (~dense & (near.sum(1) > 500)).any()
+    assert error(expected, ((p * (near | dense[:, None])) @ values.double()).float()) < 2e-4
+    assert error(ops.expect(p, embedding), (p @ values.double()).float()) < 1e-5
+
+
+def test_predict_in_several_rounds_at_the_real_vocabulary(ops):
+    embedding, hidden = matrix(None, 262_144, 8), 9 * torch.randn(67, 8)
+    inputs = hidden, torch.linspace(0.4, 0.8, 67), torch.rand(67)
+    whole = ops.predict(inputs[0], embedding, CAP, *inputs[1:])
+    hidden, temperature, uniform = (t[62:] for t in inputs)
+    assert all(map(torch.equal, (t[62:] for t in whole), ops.predict(hidden, embedding, CAP, temperature, uniform)))
+    theirs = TWIN.predict(hidden, embedding, CAP, temperature, uniform)
+    assert torch.equal(whole.best[62:], theirs.best)
+    assert error(whole.expected[62:], theirs.expected) < 0.05
+
+
+def test_when_self_conditioning_is_dense(ops):
+    logits = torch.full((4, 200_000), -40.0)
+    logits[0, :8192], logits[1, :8193] = 0, 0
+    logits[:2, 10_000:] = -10.5
+    logits[2, :1000], logits[3, :2500] = -10.5, -10.5  # 2.7% and 6.4% of the mass
+    logits[2:, -1] = 0
+    dropped = 1 - predict_from(ops, logits).expected[:, -1]
+    assert dropped.tolist() == pytest.approx([6.4e-4, 0, 0.0268, 0], abs=1e-4)
+
+
+def test_entropy_is_accurate_near_zero(ops):
+    logits = torch.zeros(4, 3000)
+    logits[:, 1700] = torch.tensor([14.0, 20, 28, 40])
+    capped = torch.tanh(logits[:, 1700].double() / 1e4) * 1e4
+    others = 2999 * (-capped).exp()
+    exact = others.log1p() + capped * others / (1 + others)
+    torch.testing.assert_close(predict_from(ops, logits).entropy.double(), exact, rtol=1e-4, atol=0)
+
+
+def test_the_first_of_equal_tokens_is_the_best(ops):
+    logits = torch.zeros(3, 2000)
+    logits[1, [1999, 700, 701]] = 5
+    logits[2, 900], logits[2, 1500] = 1e3, 1e4  # equal once capped
+    assert predict_from(ops, logits, cap=CAP).best.tolist() == [0, 700, 900]
+
+
+def test_the_sample_at_the_edges(ops):
+    logits = torch.full((5, 1500), -200.0)
+    logits[:, [3, 511, 512, 1400]] = 0
+    uniform = [0.0, 0.25, 0.5, 0.74, 1 - 2**-24]
+    assert predict_from(ops, logits, uniform=uniform).sample.tolist() == [3, 511, 512, 512, 1400]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_nan_comes_out_as_nan_entropy(ops, format):
+    hidden, embedding = torch.randn(3, 32), ops.prepare(matrix(format, 700, 32), "embedding")
+    hidden[1, 7] = torch.nan
+    best, sample, entropy, expected = ops.predict(hidden, embedding, CAP, torch.ones(3), torch.rand(3))
+    assert entropy.isnan().tolist() == expected.isnan().any(1).tolist() == [False, True, False]
+    assert all(0 <= token < 700 for token in [*best, *sample])
+
+
+# Threads
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_results_do_not_depend_on_the_thread_count(ops, format):
+    x, routes = torch.randn(70, 160), Routes(torch.rand(70, 5).topk(2).indices, torch.rand(70, 2))
+    shapes = (9000, 160), (5, 192, 160), (5, 160, 96)
+    embedding, gate_up, down = (ops.prepare(matrix(format, *shape), "dense") for shape in shapes)
+    pages, uniform = cache(70, 200), torch.rand(70)
+    heads = Heads(2, 2, *torch.rand(2, 32), *torch.rand(2, 70, 16))
+
+    def results(threads):
+        torch.set_num_threads(threads)
+        return [
+            ops.experts(x, routes, gate_up, down),
+            ops.attend(ops.store(x[:, :128], heads, pages), pages, True, x),
+            *ops.predict(x * torch.linspace(0, 9, 70)[:, None], embedding, CAP, uniform + 0.4, uniform),
+        ]
+
+    alone = results(1)
+    assert all(all(map(torch.equal, alone, results(threads))) for threads in (2, 5))
