@@ -35,7 +35,7 @@ target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(NOT MSVC)
   # The kernels rely on NaN and on the order of their sums, whatever CXXFLAGS says.
-  target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -fno-math-errno -ffp-contract=off)
+  target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -fno-math-errno)
 endif()
 
 # Asks the compiler rather than the host, which is right when cross-compiling too.

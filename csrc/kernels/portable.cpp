@@ -10,15 +10,29 @@ namespace {
 
 constexpr Size LANES = 8, VECTORS = GROUP / LANES;
 
+// Four floats, which is a register on nearly every processor. GCC does not find that out from plain loops, and its
+// float32 products then run five times slower.
+#if defined(__GNUC__)
+using Quad = float __attribute__((vector_size(16)));
+#else
+struct Quad {
+    float v[4];
+    float operator[](int i) const { return v[i]; }
+    Quad operator+(Quad b) const { return {v[0] + b[0], v[1] + b[1], v[2] + b[2], v[3] + b[3]}; }
+    Quad operator-(Quad b) const { return {v[0] - b[0], v[1] - b[1], v[2] - b[2], v[3] - b[3]}; }
+    Quad operator*(Quad b) const { return {v[0] * b[0], v[1] * b[1], v[2] * b[2], v[3] * b[3]}; }
+    Quad operator/(Quad b) const { return {v[0] / b[0], v[1] / b[1], v[2] / b[2], v[3] / b[3]}; }
+};
+#endif
+
 struct Vec {
-    float v[LANES];
+    Quad low, high;
+    float operator[](int i) const { return i < 4 ? low[i] : high[i - 4]; }
 };
 
 template <class Lane>
 inline Vec each(Lane lane) {
-    Vec out;
-    for (int i = 0; i < LANES; ++i) out.v[i] = lane(i);
-    return out;
+    return {Quad{lane(0), lane(1), lane(2), lane(3)}, Quad{lane(4), lane(5), lane(6), lane(7)}};
 }
 
 template <class To, class From>
@@ -30,28 +44,28 @@ inline To same_bits(From from) {
 
 inline Vec splat(float x) { return each([&](int) { return x; }); }
 inline Vec load(const float* p) { return each([&](int i) { return p[i]; }); }
-inline void store(float* p, Vec a) { memcpy(p, a.v, sizeof a.v); }
-inline Vec operator+(Vec a, Vec b) { return each([&](int i) { return a.v[i] + b.v[i]; }); }
-inline Vec operator-(Vec a, Vec b) { return each([&](int i) { return a.v[i] - b.v[i]; }); }
-inline Vec operator*(Vec a, Vec b) { return each([&](int i) { return a.v[i] * b.v[i]; }); }
-inline Vec operator/(Vec a, Vec b) { return each([&](int i) { return a.v[i] / b.v[i]; }); }
+inline void store(float* p, Vec a) { memcpy(p, &a.low, sizeof a.low), memcpy(p + 4, &a.high, sizeof a.high); }
+inline Vec operator+(Vec a, Vec b) { return {a.low + b.low, a.high + b.high}; }
+inline Vec operator-(Vec a, Vec b) { return {a.low - b.low, a.high - b.high}; }
+inline Vec operator*(Vec a, Vec b) { return {a.low * b.low, a.high * b.high}; }
+inline Vec operator/(Vec a, Vec b) { return {a.low / b.low, a.high / b.high}; }
 inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
 // These two return `b` if either is NaN.
-inline Vec larger(Vec a, Vec b) { return each([&](int i) { return a.v[i] > b.v[i] ? a.v[i] : b.v[i]; }); }
-inline Vec smaller(Vec a, Vec b) { return each([&](int i) { return a.v[i] < b.v[i] ? a.v[i] : b.v[i]; }); }
-inline Vec magnitude(Vec a) { return each([&](int i) { return fabsf(a.v[i]); }); }
-inline Vec swap_pairs(Vec a) { return each([&](int i) { return a.v[i ^ 1]; }); }
-inline Vec zero_if_less(Vec x, Vec a, Vec b) { return each([&](int i) { return a.v[i] < b.v[i] ? 0 : x.v[i]; }); }
+inline Vec larger(Vec a, Vec b) { return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
+inline Vec smaller(Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
+inline Vec magnitude(Vec a) { return each([&](int i) { return fabsf(a[i]); }); }
+inline Vec swap_pairs(Vec a) { return each([&](int i) { return a[i ^ 1]; }); }
+inline Vec zero_if_less(Vec x, Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? 0 : x[i]; }); }
 
 inline Vec shift_to_exponent(Vec a) {
-    return each([&](int i) { return same_bits<float>(same_bits<std::uint32_t>(a.v[i]) << 23); });
+    return each([&](int i) { return same_bits<float>(same_bits<std::uint32_t>(a[i]) << 23); });
 }
 
-inline float sum(Vec a) { return ((a.v[0] + a.v[4]) + (a.v[2] + a.v[6])) + ((a.v[1] + a.v[5]) + (a.v[3] + a.v[7])); }
+inline float sum(Vec a) { return ((a[0] + a[4]) + (a[2] + a[6])) + ((a[1] + a[5]) + (a[3] + a[7])); }
 
 inline float largest(Vec a) {
-    float top = a.v[0];
-    for (float value : a.v) top = value > top ? value : top;
+    float top = a[0];
+    for (int i = 1; i < LANES; ++i) top = a[i] > top ? a[i] : top;
     return top;
 }
 
@@ -78,7 +92,7 @@ inline Vec load_words(const std::uint8_t* first, const std::uint8_t* second, int
 // `x` holds whole numbers within int8, or NaN, for which any code will do.
 inline void store_codes(std::int8_t* out, const Vec (&x)[BLOCK / LANES]) {
     for (int i = 0; i < BLOCK; ++i) {
-        const float value = x[i / LANES].v[i % LANES];
+        const float value = x[i / LANES][i % LANES];
         out[i] = std::int8_t(value == value ? value : 0);
     }
 }
@@ -103,11 +117,10 @@ struct Brick {
         for (int r = 0; r < ROWS; ++r) {
             std::int16_t wide[BLOCK];
             for (int i = 0; i < BLOCK; ++i) wide[i] = x[r].codes[i];
-            for (int lane = 0; lane < GROUP; ++lane) {
-                int total = 0;
-                for (int i = 0; i < BLOCK; ++i) total += rows[lane][i] * wide[i];
-                out[r][lane / LANES].v[lane % LANES] = float(total);
-            }
+            int totals[GROUP] = {};
+            for (int lane = 0; lane < GROUP; ++lane)
+                for (int i = 0; i < BLOCK; ++i) totals[lane] += rows[lane][i] * wide[i];
+            for (int v = 0; v < VECTORS; ++v) out[r][v] = each([&](int i) { return float(totals[v * LANES + i]); });
         }
     }
 };

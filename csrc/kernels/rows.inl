@@ -26,7 +26,7 @@ inline Vec tanh_of(Vec x) {
     return less_one / (less_one + splat(2));
 }
 
-// Calls `step(start, values)` for each vector of a row. Whole vectors get a loop of their own, free of tests.
+// Calls `step(start, length)` for each vector of a row. Whole vectors get a loop of their own, free of tests.
 template <class Step>
 inline void sweep(Size count, Step step) {
     Size i = 0;
