@@ -1,8 +1,10 @@
 """Text to ids and back, with the promise that text never turns into a control token."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import tokenizers
 
@@ -30,7 +32,8 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Tokenizer":
         try:
-            backend = tokenizers.Tokenizer.from_file(os.fspath(path))
+            content = Path(path).read_bytes()
+            backend = tokenizers.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
         except Exception as error:  # the library raises nothing more specific
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
         try:

@@ -1,0 +1,154 @@
+import csv
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import tiny_checkpoint
+
+import sfumato
+from sfumato.checkpoint import Checkpoint, config_from_json, config_to_json, write_checkpoint
+from sfumato.checkpoint.read import VISION, read_config
+from sfumato.checkpoint.settings import sampler_from_json
+from sfumato.config import ModelConfig, SamplerConfig
+from sfumato.model import export
+from sfumato.model.weights import check_tensors
+
+GAIN = "model.decoder.layers.1.input_layernorm.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def logits(folder):
+    return sfumato.load(folder, device="cpu").logits([5, 6, 7], list(range(8)))
+
+
+def refusal(model):
+    with pytest.raises(sfumato.SfumatoError) as caught:
+        sfumato.load(model, device="cpu")
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def test_the_released_settings_are_our_defaults(release):
+    assert read_config(release / "checkpoint" / "config.json") == ModelConfig()
+    settings = json.loads((release / "checkpoint" / "generation_config.json").read_text())
+    assert sampler_from_json(settings) == (SamplerConfig(), {1, 106, 50})
+
+
+def test_every_released_text_tensor_has_a_place(release):
+    with (release / "checkpoint" / "tensors_bf16.tsv").open() as table:
+        shapes = {
+            row["name"]: tuple(map(int, row["shape"].split("x"))) for row in csv.DictReader(table, delimiter="\t")
+        }
+    text = {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
+    assert (len(shapes), len(text)) == (1047, 691)
+    check_tensors(ModelConfig(), text, "the release")
+
+
+def test_the_released_shape_survives_our_json_and_transformers():
+    from transformers import DiffusionGemmaConfig
+
+    rewritten = DiffusionGemmaConfig.from_dict(config_to_json(ModelConfig())).to_json_string()
+    assert config_from_json(json.loads(rewritten)) == ModelConfig()
+
+
+def test_shards_load_as_one_file_does(tiny, oracle, tmp_path):
+    tiny_checkpoint(tmp_path, oracle, max_shard_size="200KB")
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    assert len(shards) > 2 and torch.equal(logits(tmp_path), logits(tiny))
+    shards[1].unlink()
+    assert shards[1].name in refusal(tmp_path)
+    edit_json(tmp_path / "model.safetensors.index.json", lambda index: index["weight_map"].update({GAIN: "../x"}))
+    assert "same folder" in refusal(tmp_path)
+
+
+def test_what_we_write_loads_here_and_in_transformers(tiny, folder, oracle):
+    model = sfumato.load(tiny, device="cpu", backend="reference")._runner.model
+    write_checkpoint(folder, model.config, SamplerConfig(steps=5), export(model), torch.float32)
+    assert torch.equal(logits(folder), logits(tiny)) and Checkpoint(folder).sampler.steps == 5
+    again, report = type(oracle).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "decoder_input_ids": torch.arange(8)[None]}
+    torch.testing.assert_close(again(**inputs).logits, oracle(**inputs).logits)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_json_as_windows_saves_it(tiny, folder, name, encoding):
+    (folder / name).write_text((folder / name).read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
+    assert torch.equal(logits(folder), logits(tiny))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: t.pop(GAIN), f"lacks tensor {GAIN}"),
+        (lambda t: t.update({"model.decoder.extra": torch.ones(1)}), "unexpected tensor model.decoder.extra"),
+        (lambda t: t.update({GAIN: torch.ones(3)}), "shape [3]"),
+        (lambda t: t[GAIN][:1].fill_(torch.nan), "NaN"),
+        (lambda t: t.update({GAIN: t[GAIN].to(torch.int8)}), "I8"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, change, cause):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b"\xff" * 64 + b, lambda b: b"[]", lambda b: b"[" * 100_000],
+)
+def test_a_damaged_file_is_named(folder, name, damage):
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    assert name in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("hidden_size", -1), ("hidden_size", "64"), ("num_experts", None), ("top_k_experts", 99), ("layer_types", ["x"]),
+     ("num_hidden_layers", 4), ("hidden_activation", "relu"), ("attention_bias", True), ("rope_parameters", []),
+     ("per_layer_config", {"0": {"head_dim": 8}})],
+)  # fmt: skip
+def test_a_setting_that_is_wrong_or_not_implemented_is_named(folder, key, value):
+    edit_json(folder / "config.json", lambda config: config["text_config"].update({key: value}))
+    assert key in refusal(folder).replace("layer_types has", "num_hidden_layers")
+
+
+def test_other_things_than_a_model(folder, tmp_path):
+    assert "no such model folder" in refusal(tmp_path / "absent")
+    assert "has no config.json" in refusal(tmp_path)
+    assert "is a file" in refusal(folder / "config.json")
+    assert "GGUF" in refusal("model.gguf")
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "git lfs pull" in refusal(folder)
+    edit_json(folder / "config.json", lambda config: config.update(model_type="llama"))
+    assert "llama" in refusal(folder)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_the_numbers(folder, monkeypatch):
+    (folder / "config.json").write_text(json.dumps(config_to_json(ModelConfig())))
+    monkeypatch.setattr("sfumato.engine.memory._room", lambda device: 24 * 2**30)
+    assert all(part in refusal(folder) for part in ("94.1 GiB", "24.0 GiB", "q4_0"))
+
+
+def test_without_a_tokenizer_ids_still_work(folder):
+    (folder / "tokenizer.json").unlink()
+    with pytest.warns(sfumato.FallbackWarning, match="tokenizer.json"):
+        llm = sfumato.load(folder, device="cpu")
+    assert len(llm.generate([5], max_tokens=3, steps=1, seed=0).token_ids) == 3
+    with pytest.raises(sfumato.CheckpointError, match="token ids only"):
+        llm.generate("Hi")

@@ -1,0 +1,84 @@
+"""Where replies end and what they report, with a scripted denoiser under the real scheduler and parser."""
+
+import pytest
+import torch
+
+import sfumato
+from sfumato.ops import Prediction
+
+
+@pytest.fixture
+def scripted(tiny):
+    def make(script, **options):
+        """A model that is sure of `script` (text and ids), and then of <eos>. Its canvas holds 8 tokens."""
+        llm = sfumato.load(tiny, device="cpu", backend="reference", **options)
+        ids = [i for part in script for i in (llm.tokenize(part) if isinstance(part, str) else [part])] + [1] * 16
+        model = llm._runner.model
+        denoise, starts = model.denoise, []
+
+        def note_start(canvas, expected, start, past):
+            starts.append(start.item())
+            return denoise(canvas, expected, start, past)
+
+        def predict(hidden, *_):
+            best = torch.tensor(ids[starts[-1] - starts[0] :][:8])
+            return Prediction(best, best, torch.zeros(8), torch.zeros_like(hidden))
+
+        model.denoise, model.ops.predict = note_start, predict
+        return llm
+
+    return make
+
+
+TEXT = "abcdefghijklmnopqrst"
+
+
+@pytest.mark.parametrize("stop_id", [1, 106, 50])
+@pytest.mark.parametrize("length", [0, 7, 8, 9, 20])
+def test_a_reply_runs_canvas_after_canvas_to_a_stop_id(scripted, stop_id, length):
+    reply = scripted([TEXT[:length], stop_id, "never"]).generate("Hi")
+    canvases = length // 8 + 1
+    assert (reply.text, reply.finish_reason, reply.usage.completion_tokens) == (TEXT[:length], "stop", length)
+    assert (reply.steps, reply.forward_passes) == (2 * canvases, 3 * canvases - 1)
+
+
+@pytest.mark.parametrize(("budget", "reason"), [(1, "length"), (7, "length"), (8, "length"), (9, "length"),
+                                                (19, "length"), (20, "stop"), (32_000, "stop")])  # fmt: skip
+def test_max_tokens_cuts_exactly(scripted, budget, reason):
+    reply = scripted([TEXT]).generate("Hi", max_tokens=budget)
+    assert (reply.text, len(reply.token_ids), reply.finish_reason) == (TEXT[:budget], min(budget, 20), reason)
+
+
+@pytest.mark.parametrize("start", range(18))
+def test_a_stop_string_cuts_at_any_offset(scripted, start):
+    events = list(scripted([TEXT]).stream("Hi", stop=["zz", TEXT[start : start + 3]]))
+    reply, commits = events[-1].reply, [event for event in events if isinstance(event, sfumato.Commit)]
+    assert (reply.text, reply.finish_reason, len(reply.token_ids)) == (TEXT[:start], "stop", start + 3)
+    assert "".join(commit.text for commit in commits) == reply.text
+    assert [i for commit in commits for i in commit.token_ids] == reply.token_ids
+
+
+def test_half_a_stop_string_is_returned_when_the_budget_ends(scripted):
+    reply = scripted([TEXT]).generate("Hi", stop="ghij", max_tokens=8)
+    assert (reply.text, reply.finish_reason) == (TEXT[:8], "length")
+
+
+@pytest.mark.parametrize("room", [1, 5, 8, 11])
+def test_a_budget_past_the_context_is_clamped(scripted, room):
+    reply = scripted([TEXT], context=64).generate([9] * (64 - room), max_tokens=1000)
+    assert (reply.text, reply.finish_reason) == (TEXT[:room], "length")
+
+
+@pytest.mark.parametrize("length", [64, 70])
+def test_a_prompt_past_the_context_is_refused_with_both_numbers(scripted, length):
+    with pytest.raises(sfumato.ContextError, match=f"{length} tokens.*64"):
+        scripted([], context=64).generate([9] * length)
+
+
+def test_thoughts_and_tool_calls_are_kept_out_of_the_text(scripted):
+    llm = scripted([100, "thought\nhmm", 101, "Sure.", 48, "call:f{a:", 52, "b", 52, "}", 49, 50])
+    *events, last = llm.stream("Hi", think=True)
+    reply = last.reply
+    assert (reply.thought, reply.text, reply.finish_reason) == ("hmm", "Sure.", "tool_calls")
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", {"a": "b"})]
+    assert not any("hmm" in event.text or "thought" in event.text for event in events)
