@@ -76,6 +76,7 @@ void mix(const float* weights, Size rows, const float* const* b, Size count, Siz
             mix_tile<6>(weights + r * DEPTH, strip, count, out + r * out_stride + k, out_stride, kept);
         for (; r + 4 <= rows; r += 4)
             mix_tile<4>(weights + r * DEPTH, strip, count, out + r * out_stride + k, out_stride, kept);
-        for (; r < rows; ++r) mix_tile<1>(weights + r * DEPTH, strip, count, out + r * out_stride + k, out_stride, kept);
+        for (; r < rows; ++r)
+            mix_tile<1>(weights + r * DEPTH, strip, count, out + r * out_stride + k, out_stride, kept);
     }
 }

@@ -86,7 +86,9 @@ inline Vec load_halves(const std::uint8_t* p) {
 
 // Eight codes: some bits of each byte of two words.
 inline Vec load_words(const std::uint8_t* first, const std::uint8_t* second, int shift, int mask) {
-    return each([&](int i) { return float((i < WORD ? first : second)[i % WORD] >> shift & mask); });
+    std::uint8_t bytes[LANES];
+    memcpy(bytes, first, WORD), memcpy(bytes + WORD, second, WORD);
+    return each([&](int i) { return float(bytes[i] >> shift & mask); });
 }
 
 // `x` holds whole numbers within int8, or NaN, for which any code will do.

@@ -38,7 +38,8 @@ void expect_sparse(const Machine& machine, std::vector<Share> shares, const Matr
         const float* vector = nullptr;
         Size token = -1;
         for (const Share& share : shares) {
-            if (share.token != token) vector = embedding.read(machine.kernels, share.token, first, width, decoded.data());
+            if (share.token != token)
+                vector = embedding.read(machine.kernels, share.token, first, width, decoded.data());
             token = share.token;
             machine.kernels.add(vector, share.probability, width, out + share.row * hidden + first);
         }
