@@ -47,9 +47,8 @@ def main(names: list[str]) -> None:
         bench = Bench(config, ops, recipe_named(None if name == "bfloat16" else name), 4096, 8192)
         report(f"{name} step", lambda bench=bench: bench.step(8), 8)
         report(f"{name} prefill and one step", bench.prefill, 1)
-        print(
-            f"{name} without the profiler: {1000 * bench.step(16):.2f} ms a step, prefill {1000 * bench.prefill():.1f} ms"
-        )
+        step, prefill = 1000 * bench.step(16), 1000 * bench.prefill()
+        print(f"{name} without the profiler: {step:.2f} ms a step, prefill {prefill:.1f} ms", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from sfumato.config import AttentionConfig, ModelConfig
 
 WINDOW, CONTEXT, CHUNK = 100, 1000, 128
 CONFIG = ModelConfig(
-    canvas=32, is_sliding=(True, False), sliding=AttentionConfig(1, 1, 2, 1e4, window=WINDOW), full=AttentionConfig(1, 1, 2, 1e6)
+    canvas=32, is_sliding=(True, False),
+    sliding=AttentionConfig(1, 1, 2, 1e4, window=WINDOW), full=AttentionConfig(1, 1, 2, 1e6)
 )  # fmt: skip
 ACTIONS = st.tuples(st.integers(0, 2), st.sampled_from(["grow", "grow", "grow", "rewind"]), st.integers(1, CHUNK))
 

@@ -1,5 +1,7 @@
 """Our sampler against transformers' own parts, fed the canvas that ours saw at each step."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from tiny import tiny_checkpoint, tiny_model
@@ -38,7 +40,7 @@ def test_entropy_acceptance_and_stopping_over_several_canvases(settling, backend
 
     events = list(llm.stream(context, max_tokens=64, seed=1, steps=steps, **settings))
     previous, lengths, accepted = None, [], set()
-    for event, following in zip(events, events[1:], strict=False):
+    for event, following in pairwise(events):
         if isinstance(event, sfumato.Commit):
             context, previous = context + event.token_ids, None
             rule.reset()
@@ -65,7 +67,7 @@ def test_rejected_positions_get_the_noise_of_their_step(tiny):
     drafts = [e for e in llm.stream([7], max_tokens=1, seed=5, steps=4) if isinstance(e, sfumato.Draft)]
     noise = Noise(5, 0, llm._config, SamplerConfig(), CPU)
     assert drafts[0].input_ids == noise.start[0].tolist()
-    for before, after in zip(drafts, drafts[1:], strict=False):
+    for before, after in pairwise(drafts):
         rejected = ~torch.tensor(before.accepted)
         assert rejected.any()
         assert torch.equal(torch.tensor(after.input_ids)[rejected], noise.at(before.step).noise[0, rejected])

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import sfumato
+from sfumato.cli.bench import bench
 from sfumato.cli.chat import chat
 from sfumato.cli.run import run
 from sfumato.cli.signals import INTERRUPTED
@@ -24,6 +25,7 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(bench)
 
 
 def _print_version(wanted: bool) -> None:

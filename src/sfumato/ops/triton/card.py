@@ -19,7 +19,7 @@ class Card:
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
             return cls(device, 89, 8, 99 << 10)  # the interpreter plays a small card that has FP8
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return cls(
             device, 10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
         )

@@ -7,8 +7,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sfumato.ops.triton.card import Card
-from sfumato.ops.triton.kernels import product as kernels
 from sfumato.ops.triton.kernels import norms, routing
+from sfumato.ops.triton.kernels import product as kernels
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.tiles import tile_for
 from sfumato.ops.types import Operand, Routes

@@ -81,7 +81,7 @@ def head_rows(
     tl.store(sample + row, tl.minimum(tile * BV + offset, V - 1))
 
     wanted = factor >= FLOOR
-    tile_count, count, kept = tl.sum(wanted.to(tl.int32)), 0, 0.0
+    tile_count, count, kept = tl.sum(wanted.to(tl.int32)), tl.zeros((), tl.int32), tl.zeros((), tl.float32)
     if tile_count <= MOST:
         live_tiles, listed, shares = live_tiles + row * MOST, listed + row * MOST, shares + row * MOST
         tl.store(live_tiles + tl.cumsum(wanted.to(tl.int32)) - 1, tiles, wanted)

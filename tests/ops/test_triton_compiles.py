@@ -1,0 +1,46 @@
+"""Every kernel, at the real shapes, for cards that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+SHARED_MEMORY = {86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+PRODUCTS = {"dense_product", "routed_product", "attend", "head_tiles", "expect_flat"}
+OTHERS = {"router_scores", "choose_experts", "norm", "add_and_norm", "merge_and_norm", "store", "head_rows", "accept"}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    def compile_for(capability):
+        command = [sys.executable, Path(__file__).with_name("offline.py"), str(capability)]
+        command += ["bfloat16", "fp8", "q8_0", "q4_0", "q4_0-fp8"]
+        done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_kernels_fit_and_use_the_tensor_cores(reports, capability):
+    kernels = reports[capability]
+    assert {kernel["kernel"] for kernel in kernels} >= PRODUCTS | OTHERS
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
+    wanted = "wgmma" if capability == 90 else "mma"
+    assert [kernel for kernel in kernels if kernel["kernel"] in PRODUCTS and kernel["tensor_cores"] != wanted] == []
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["kernel"] == "router_scores")
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_no_kernel_spills(reports, capability):
+    if not triton.__version__.startswith("3.6."):
+        pytest.skip("the tiles are chosen for Triton 3.6's register allocation, which CI installs")
+    assert [kernel for kernel in reports[capability] if kernel["spilled"]] == []
