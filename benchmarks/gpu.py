@@ -157,6 +157,7 @@ def run_stage(action: str, name: str, rehearse: bool) -> list[tuple[str, str, bo
     if done.returncode:
         print(done.stderr[-3000:], file=sys.stderr)
         rows.append((name, action, False, (done.stderr.strip().splitlines() or ["crashed"])[-1][:200]))
+    print(f"done: {action} {name}", file=sys.stderr, flush=True)
     return rows
 
 

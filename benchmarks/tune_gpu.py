@@ -49,8 +49,8 @@ def candidates() -> Iterator[tuple[Key, list[Tile]]]:
         if kind == "q4_0" and not routed:
             continue
         if routed:
-            ks = (64, 128) if kind == "fp8" else (k,)
-            yield (job, kind, "canvas"), grid("64x64/4 128x64/4 128x32/4 128x64/8 256x64/8 128x128/8", ks, (3, 5))
+            ks = (64, 128) if (job, kind) == ("experts_down", "fp8") else (k,)
+            yield (job, kind, "canvas"), grid("64x64/4 128x64/4 128x32/4 256x32/4 64x32/2 64x64/2", ks, (2, 3, 4, 5))
             yield (job, kind, "prefill"), grid("128x128/4 128x128/8 256x128/8 128x64/4", (k,), (3,))
         else:
             yield (job, kind, "canvas"), grid("64x64/4 64x128/4 128x64/4 128x128/8 64x256/4", (k,), (4, 6))

@@ -48,7 +48,7 @@ class AbsentCard(Card):
     kernels: dict = field(default_factory=dict)
 
     def launch(self, kernel, grid, *args, **options):
-        compiled = kernel.warmup(*args, grid=grid, EARLY=self.early_launch, launch_pdl=self.early_launch, **options)
+        compiled = kernel.warmup(*args, grid=grid, HOPPER=self.hopper, launch_pdl=self.hopper, **options)
         named = dict(zip(kernel.arg_names, args, strict=False))
         self.kernels[compiled.hash] = compiled, {name: str(value) for name, value in named.items() if name.isupper()}
 

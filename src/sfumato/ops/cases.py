@@ -39,8 +39,8 @@ def run_case(case: Case, ops: Ops) -> Result:
     except Exception as failure:  # a compiler may fail in any way
         lines = str(failure).strip().splitlines() or [""]
         return Result(math.nan, f"failed ({type(failure).__name__}: {lines[-1][:200]})")
-    error = torch.stack(errors).max().item()
-    return Result(error, None if error <= case.tolerance else f"is off by {error:.2g} ({case.label})")
+    error, output = (value.item() for value in torch.stack(errors).max(0))
+    return Result(error, None if error <= case.tolerance else f"is off by {error:.2g} ({case.label}, output {output})")
 
 
 def _error(ours: Operand, theirs: Operand) -> Tensor:
@@ -83,10 +83,10 @@ def cases_for(
 ) -> Iterator[Case]:
     """Each case is made as it is asked for, since at the real shape its inputs run to gigabytes.
 
-    `rows` are the sizes of pass to try. By default: a canvas, and on a GPU a prompt long enough to get other tiles.
+    `rows` are the sizes of pass to try. By default: a canvas, and on a GPU two prompts, which get other kernels.
     """
     maker = _Maker(config, recipe, device, dtype)
-    for count in rows or ([config.canvas, 1001] if device.type == "cuda" else [config.canvas]):
+    for count in rows or ([config.canvas, 500, 1001] if device.type == "cuda" else [config.canvas]):
         yield from maker.norms(count)
         yield from maker.products(count)
         yield maker.route(count)

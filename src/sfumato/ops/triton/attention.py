@@ -43,14 +43,14 @@ def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weig
         partial = card.empty(queries.dtype, rows, heads, splits, size)
         log_totals = card.empty(torch.float32, rows, heads, splits)
     pools: list[Tensor | TensorDescriptor] = [pages.keys, pages.values]
-    if card.capability == 90 and size == padded:
+    if card.hopper and size == padded:
         flat = (pool.view(-1, kv_heads * size) for pool in pages[:2])
         pools = [TensorDescriptor.from_tensor(pool, [tile.k, n]) for pool, n in zip(flat, (size, columns), strict=True)]
     card.launch(
         kernels.attend, (splits * padded // columns, blocks, requests * kv_heads),
         queries, *pools, pages.table, pages.lengths, *parts(partial), log_totals,
         rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0, causal,
-        tile.t, tile.k, padded, columns, num_warps=tile.warps, num_stages=tile.stages,
+        tile.t, tile.k, padded, columns, **tile.options,
     )  # fmt: skip
     if splits > 1:
         pieces = next_power_of_2(splits)

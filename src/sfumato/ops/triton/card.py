@@ -28,8 +28,10 @@ class Card:
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
-    def __post_init__(self) -> None:
-        self.early_launch = self.capability == 90  # later cards have it too, but it has been tried only here
+    @property
+    def hopper(self) -> bool:
+        """Has warp-group products, a copy engine and early launch. Later cards have the last two, but untried."""
+        return self.capability == 90
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
@@ -38,4 +40,4 @@ class Card:
         return tensor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, EARLY=self.early_launch, launch_pdl=self.early_launch, **options)
+        kernel[grid](*args, HOPPER=self.hopper, launch_pdl=self.hopper, **options)

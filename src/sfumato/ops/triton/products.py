@@ -65,15 +65,15 @@ def product(
     tile = tile_for(card, job, w.kind, rows, values.element_size())
     tensors = values, x_scales, w.codes, w.scales, out, rows
     shape = out.shape[1], weight.shape[-1], w.format, gated, tile.n, tile.t, w.panel or tile.k
-    blocks, options = cdiv(out.shape[1], tile.n // halves), {"num_warps": tile.warps, "num_stages": tile.stages}
+    blocks = cdiv(out.shape[1], tile.n // halves)
     if routes is None:
-        card.launch(kernels.dense_product, (cdiv(rows, tile.t), blocks), *tensors, *shape, **options)
+        card.launch(kernels.dense_product, (cdiv(rows, tile.t), blocks), *tensors, *shape, **tile.options)
         return out
     experts, top_k = weight.shape[0], routes.experts.shape[1]
     grid = blocks, min(len(out), experts + len(out) // tile.t)
     lists = routes.counts, routes.members, None if gated else routes.weights
     strides = w.codes.stride(0), 0 if w.scales is None else w.scales.stride(0)
-    card.launch(kernels.routed_product, grid, *tensors, *lists, experts, top_k, *strides, *shape, **options)
+    card.launch(kernels.routed_product, grid, *tensors, *lists, experts, top_k, *strides, *shape, **tile.options)
     return out
 
 

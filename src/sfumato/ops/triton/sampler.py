@@ -36,7 +36,7 @@ def predict(
 
     card.launch(
         head.head_tiles, (cdiv(rows, tile.t), tiles), hidden, w.codes, w.scales, temperature, relative, stats, rows,
-        cap, vocab, width, w.format, tile.t, tile.n, w.panel or tile.k, num_warps=tile.warps, num_stages=tile.stages,
+        cap, vocab, width, w.format, tile.t, tile.n, w.panel or tile.k, **tile.options,
     )  # fmt: skip
     card.launch(
         head.head_rows, (rows,), relative, stats, uniform, best, sample, entropy, factors, totals,
@@ -45,7 +45,7 @@ def predict(
     card.launch(
         head.expect_flat, (*flat_grid, splits), relative, factors, counts, w.codes, w.scales, partial, rows,
         vocab, width, w.format, getattr(tl, str(hidden.dtype).removeprefix("torch.")), tile.n,
-        splits, flat.t, flat_columns, flat.k, num_warps=flat.warps, num_stages=flat.stages,
+        splits, flat.t, flat_columns, flat.k, **flat.options,
     )  # fmt: skip
     columns = w.panel or 256
     card.launch(

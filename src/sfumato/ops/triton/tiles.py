@@ -1,6 +1,6 @@
 """How each kernel's work is cut up, by job, weight format and number of rows.
 
-The H100's tiles are the winners of `benchmarks/tune_gpu.py`. The others are chosen to fit 99 KB of shared memory
+Hopper's tiles are the winners of `benchmarks/tune_gpu.py`. The others are chosen to fit 99 KB of shared memory
 without spilling registers, and have not been timed. Nothing is tuned at run time, which would cost minutes at each
 first start and could change a seed's reply.
 """
@@ -20,38 +20,55 @@ class Tile(NamedTuple):
     stages: int
     waves: int = 1  # attention: programs to aim for on each processor, by splitting the keys
 
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
-Key = tuple[str, str, str]  # job, kind of weights, size of pass; "" stands for any
+
+Key = tuple[str, str, str]  # job or family of jobs, kind of weights, size of pass; "" stands for any
+FAMILIES = (
+    dict.fromkeys(("widen", "narrow", "gated", "down"), "dense")
+    | dict.fromkeys(("experts_gated", "experts_down"), "experts")
+    | dict.fromkeys(("attend_256", "attend_512"), "attend")
+)
 T = Tile
 
 HOPPER: dict[Key, Tile] = {
-    ("widen", "plain", ""): T(128, 128, 64, 8, 4),
-    ("widen", "fp8", ""): T(128, 128, 128, 8, 4),
-    ("widen", "", ""): T(128, 128, 64, 8, 4),
-    ("narrow", "plain", ""): T(64, 128, 64, 4, 5),
-    ("narrow", "fp8", ""): T(64, 128, 128, 4, 5),
-    ("narrow", "", ""): T(64, 128, 64, 4, 4),
-    ("gated", "plain", ""): T(128, 64, 64, 4, 4),
-    ("gated", "fp8", ""): T(128, 64, 128, 4, 4),
-    ("gated", "", ""): T(128, 64, 64, 4, 4),
-    ("down", "", ""): T(64, 64, 64, 4, 4),
-    ("experts_gated", "plain", ""): T(128, 64, 64, 4, 3),
-    ("experts_gated", "fp8", ""): T(128, 64, 128, 4, 3),
-    ("experts_gated", "", ""): T(128, 64, 64, 4, 3),
-    ("experts_down", "", ""): T(128, 64, 64, 4, 3),
-    ("head", "", ""): T(128, 256, 64, 8, 4),
-    ("flat", "", ""): T(128, 256, 64, 8, 3),
-    ("attend_256", "", ""): T(256, 64, 64, 4, 3),
+    ("widen", "fp8", "canvas"): T(128, 128, 128, 8, 6),
+    ("widen", "plain", "canvas"): T(128, 128, 64, 8, 6),
+    ("widen", "", "canvas"): T(128, 128, 64, 8, 4),
+    ("dense", "fp8", "canvas"): T(128, 64, 128, 4, 6),
+    ("dense", "", "canvas"): T(128, 64, 64, 4, 6),
+    ("dense", "fp8", "prefill"): T(128, 256, 128, 8, 3),
+    ("dense", "", "prefill"): T(128, 256, 64, 8, 3),
+    ("dense", "fp8", "token"): T(64, 16, 256, 4, 8),
+    ("dense", "", "token"): T(64, 16, 128, 4, 8),
+    ("experts_down", "q4_0", "canvas"): T(128, 64, 64, 4, 5),
+    ("experts", "fp8", "canvas"): T(128, 64, 128, 4, 3),
+    ("experts", "q8_0", "canvas"): T(128, 32, 64, 4, 5),
+    ("experts", "", "canvas"): T(128, 64, 64, 4, 3),
+    ("experts_gated", "q4_0", "prefill"): T(128, 64, 64, 4, 3),
+    ("experts", "fp8", "prefill"): T(128, 128, 128, 4, 3),
+    ("experts", "", "prefill"): T(128, 128, 64, 4, 3),
+    ("experts", "fp8", "token"): T(64, 16, 256, 4, 4),
+    ("experts", "", "token"): T(64, 16, 128, 4, 4),
+    ("head", "", "token"): T(128, 16, 128, 4, 3),
+    ("head", "plain", ""): T(128, 256, 64, 8, 4),
+    ("head", "", ""): T(128, 128, 64, 4, 3),
+    ("flat", "plain", ""): T(256, 128, 64, 8, 3),
+    ("flat", "", ""): T(128, 256, 64, 8, 4),
+    ("attend_256", "", "canvas"): T(256, 64, 64, 4, 3),
+    ("attend_256", "", "prefill"): T(256, 128, 64, 8, 2),
     ("attend_512", "", ""): T(256, 64, 32, 4, 3),
+    ("attend", "", "token"): T(256, 16, 64, 4, 2),
 }
 
 SMALL: dict[Key, Tile] = {
     ("widen", "", ""): T(128, 64, 64, 4, 3),
-    ("narrow", "", ""): T(64, 64, 64, 4, 4),
     ("gated", "", ""): T(128, 64, 64, 4, 3),
-    ("down", "", ""): T(64, 64, 64, 4, 4),
+    ("dense", "", ""): T(64, 64, 64, 4, 4),
     ("experts_gated", "", ""): T(128, 64, 64, 4, 3),
-    ("experts_down", "", ""): T(64, 64, 64, 4, 4),
+    ("experts", "", ""): T(64, 64, 64, 4, 4),
     ("head", "", ""): T(128, 128, 64, 8, 3),
     ("flat", "", ""): T(128, 128, 32, 8, 3),
     ("attend_256", "", ""): T(256, 64, 32, 8, 2),
@@ -64,12 +81,13 @@ def size_of(rows: int) -> str:
 
 
 def table_for(card: Card, item_bytes: int) -> dict[Key, Tile]:
-    return HOPPER if card.capability == 90 and item_bytes <= 2 else SMALL
+    return HOPPER if card.hopper and item_bytes <= 2 else SMALL
 
 
 def tile_for(card: Card, job: str, kind: str, rows: int, item_bytes: int) -> Tile:
     table, size = table_for(card, item_bytes), size_of(rows)
-    tile = next(table[job, k, s] for k in (kind, "") for s in (size, "") if (job, k, s) in table)
+    keys = ((j, k, s) for s in (size, "") for j in (job, FAMILIES.get(job, job)) for k in (kind, ""))
+    tile = next(table[key] for key in keys if key in table)
     if size == "token":
         tile = tile._replace(t=16)
     return tile._replace(t=min(tile.t, 32), stages=2) if item_bytes > 2 else tile

@@ -12,9 +12,9 @@ NOT_FINITE = tl.constexpr(types.NOT_FINITE)
 @triton.jit(do_not_specialize_on_alignment=["noise", "rule"])
 def accept(
     best, sample, entropy, noise, previous, streak, rule, ids, accepted, new_streak, status,
-    C: tl.constexpr, RULE_STRIDE: tl.constexpr, EARLY: tl.constexpr,
+    C: tl.constexpr, RULE_STRIDE: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     request, positions = tl.program_id(0), tl.arange(0, triton.next_power_of_2(C))
     where, inside, rule = request * C + positions, positions < C, rule + request * RULE_STRIDE
     own = tl.load(entropy + where, inside, other=0.0)

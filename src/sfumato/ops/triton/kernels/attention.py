@@ -10,10 +10,10 @@ from sfumato.ops.triton.kernels.common import FP8_MAX, LOG2_E, LOWEST, dot, exp,
 def store(
     projected, query_gain, key_gain, cos, sin, queries, keys, values, table, lengths, tokens, most_pages, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Norm and turn one row's queries, keys or values, and put the last two in their page."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     projected, cos, sin = projected + row * WIDTH, cos + row * (D // 2), sin + row * (D // 2)
     if part == 0:
@@ -37,10 +37,12 @@ def _heads(source, target, gain, cos, sin, eps, HEADS: tl.constexpr, D: tl.const
     )
     where, inside = heads * D + pairs, (heads < HEADS) & (pairs < D // 2)
     low, high = get(source + where, inside), get(source + where + D // 2, inside)
+    if gain is not None:  # loaded before the reduction, so that all the waits overlap
+        low_gain, high_gain = get(gain + pairs, pairs < D // 2), get(gain + pairs + D // 2, pairs < D // 2)
+        c, s = get(cos + pairs, pairs < D // 2), get(sin + pairs, pairs < D // 2)
     factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / D + eps)[:, None]
     if gain is not None:
-        low, high = low * get(gain + pairs, pairs < D // 2), high * get(gain + pairs + D // 2, pairs < D // 2)
-        c, s = get(cos + pairs, pairs < D // 2), get(sin + pairs, pairs < D // 2)
+        low, high = low * low_gain, high * high_gain
         low, high = (low * c - high * s) * factor, (high * c + low * s) * factor
     else:
         # `attend` reads whole tiles and gives stale values no weight, but 0 * NaN would spoil a later request.
@@ -53,7 +55,7 @@ def _heads(source, target, gain, cos, sin, eps, HEADS: tl.constexpr, D: tl.const
 def attend(
     queries, keys, values, table, lengths, out, out_scales, log_totals, tokens, most_pages, splits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, EARLY: tl.constexpr,
+    CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Flash attention for BM (token, head) pairs that share one key/value head, and BV columns of their output.
 
@@ -61,7 +63,7 @@ def attend(
     its own result and the log of its total weight, for `join_splits`. Lengths are read here, not passed, so the
     same launch serves any context.
     """
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     block = tl.num_programs(1) - 1 - tl.program_id(1)  # in a causal pass the last rows take longest
     split, first_out = tl.program_id(0) // (BD // BV), tl.program_id(0) % (BD // BV) * BV
@@ -92,8 +94,10 @@ def attend(
         k = _cached(keys, slot, kv_head, 0, KV_HEADS, D, BN, BD)
         v = _cached(values, slot, kv_head, first_out, KV_HEADS, D, BN, BV)
         if CAUSAL:
-            distance = (length + token)[:, None] - seen[None, :]
-            visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+            own = (length + token - step * BN)[:, None]  # each row's position, counted from the start of this tile
+            visible = tl.arange(0, BN)[None, :] <= own
+            if WINDOW:
+                visible &= tl.arange(0, BN)[None, :] > own - WINDOW
         else:
             visible = ((seen >= first) & (seen < end))[None, :]
         scores = tl.where(visible, dot(q, tl.trans(k), None), -float("inf"))
@@ -125,9 +129,9 @@ def _cached(pool, slot, kv_head, first, KV_HEADS: tl.constexpr, D: tl.constexpr,
 @triton.jit(do_not_specialize=["places", "splits"])
 def join_splits(
     partial, log_totals, out, out_scales, places, splits,
-    HEADS: tl.constexpr, D: tl.constexpr, BM: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr, EARLY: tl.constexpr,
+    HEADS: tl.constexpr, D: tl.constexpr, BM: tl.constexpr, BS: tl.constexpr, BD: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     place, split, dims = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.arange(0, BS), tl.arange(0, BD)
     pieces, present = place[:, None] * splits + split[None, :], (place < places)[:, None] & (split < splits)[None, :]
     logs = tl.load(log_totals + pieces, present, other=LOWEST)

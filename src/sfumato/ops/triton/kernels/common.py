@@ -12,14 +12,26 @@ LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since -inf minus 
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr):
-    """From Hopper on, a kernel can be launched while the one before it still runs, which hides the launch.
+def wait_for_inputs(HOPPER: tl.constexpr):
+    """On Hopper a kernel is launched while the one before it still runs, which hides the launch.
 
-    Each kernel therefore starts here, before it touches memory.
+    Until it has passed this point it may read weights, but no other memory.
     """
-    if EARLY:
+    if HOPPER:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_tensor_cores(HOPPER: tl.constexpr):
+    """Open a loop with this if its product's left operand is computed in registers.
+
+    Hopper reads those registers asynchronously, and Triton 3.6 lets the next turn overwrite them too soon, which now
+    and then gives wildly wrong results: https://github.com/triton-lang/triton/issues/9433
+    """
+    if HOPPER:
+        ptx: tl.constexpr = "wgmma.wait_group.sync.aligned 0; // operand registers are free $0"
+        tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

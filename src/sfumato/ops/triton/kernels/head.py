@@ -10,7 +10,7 @@
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import dot, exp, get, narrow, put, tanh, wait_for_inputs
+from sfumato.ops.triton.kernels.common import dot, exp, get, narrow, put, tanh, wait_for_inputs, wait_for_tensor_cores
 from sfumato.ops.triton.kernels.decode import weight_tile
 
 FLOOR = tl.constexpr(4.5399929762484854e-05)  # e^-10: tokens less likely than this times the best are left out, ...
@@ -22,10 +22,10 @@ FLAT = tl.constexpr(-1)  # in place of a row's number of listed tokens
 def head_tiles(
     hidden, codes, scales, temperature, relative, stats, rows, cap,
     V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BT: tl.constexpr, BV: tl.constexpr, BK: tl.constexpr,
-    EARLY: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """relative is [R, tiles, BV]; stats is [R, 4, tiles]."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     TILES: tl.constexpr = (V + BV - 1) // BV
     first, tile = tl.program_id(0).to(tl.int64) * BT, tl.program_id(1)
     row, tokens, columns = tl.arange(0, BT), tile * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
@@ -42,11 +42,12 @@ def head_tiles(
     if V % BV:
         logits = tl.where(tokens[None, :] < V, logits, -1e30)
     highest = tl.max(logits, 1)
-    logits -= highest[:, None]
     stats += first * (4 * TILES) + tile + row * (4 * TILES)
     tl.store(stats, highest, live)
-    best = tl.min(tl.where(logits == 0, tl.arange(0, BV)[None, :], BV - 1), 1)
+    # Compared before subtracting: fused with the product above, the difference need not be exactly zero.
+    best = tl.min(tl.where(logits == highest[:, None], tl.arange(0, BV)[None, :], BV - 1), 1)
     tl.store(stats + 3 * TILES, tl.minimum(tile * BV + best, V - 1).to(tl.float32), live)
+    logits -= highest[:, None]
     weights = exp(logits)
     tl.store(stats + 2 * TILES, tl.sum(weights * logits, 1), live)
     tl.store(stats + TILES, tl.sum(weights, 1), live)
@@ -56,10 +57,10 @@ def head_tiles(
 @triton.jit
 def head_rows(
     relative, stats, uniform, best, sample, entropy, factors, totals, live_tiles, listed, shares, counts,
-    V: tl.constexpr, BV: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr,
+    V: tl.constexpr, BV: tl.constexpr, MOST: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """One program a row. `factors` [R, tiles] turns a tile's stored probabilities into shares of the row's largest."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     TILES: tl.constexpr = (V + BV - 1) // BV
     row, tiles, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(TILES)), tl.arange(0, BV)
     relative, stats, factors = relative + row * TILES * BV, stats + row * 4 * TILES + tiles, factors + row * TILES
@@ -113,10 +114,10 @@ def _invert(mass, share, index):
 def expect_flat(
     relative, factors, counts, codes, scales, partial, rows,
     V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr, BV: tl.constexpr,
-    SPLITS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
+    SPLITS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, STEP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """BT rows and BK columns over one split of the vocabulary, into partial [R, SPLITS, H]."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     TILES: tl.constexpr = (V + BV - 1) // BV
     STEPS: tl.constexpr = (V + STEP - 1) // STEP
     row, k, split = (tl.program_id(0) * BT + tl.arange(0, BT)).to(tl.int64), tl.program_id(1) * BK, tl.program_id(2)
@@ -125,6 +126,7 @@ def expect_flat(
         return
     total = tl.zeros((BT, BK), tl.float32)
     for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
+        wait_for_tensor_cores(HOPPER)
         tokens = step * STEP + tl.arange(0, STEP)
         share = get(relative + (row[:, None] * (TILES * BV) + tokens[None, :]), flat[:, None])
         share *= get(factors + row * TILES + step * STEP // BV, flat)[:, None]
@@ -138,9 +140,9 @@ def expect_flat(
 def expect_rows(
     listed, shares, counts, totals, partial, codes, scales, expected,
     V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, MOST: tl.constexpr, SPLITS: tl.constexpr,
-    BK: tl.constexpr, EARLY: tl.constexpr,
+    BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BK
     columns, count = k + tl.arange(0, BK), tl.load(counts + row)
     gathered = tl.zeros((16, BK), tl.float32)

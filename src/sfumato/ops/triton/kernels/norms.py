@@ -10,8 +10,8 @@ from sfumato.ops.triton.kernels.common import FP8_MAX, get, put, wait_for_inputs
 
 
 @triton.jit
-def norm(x, gain, out, scales, eps, H: tl.constexpr, EARLY: tl.constexpr):
-    wait_for_inputs(EARLY)
+def norm(x, gain, out, scales, eps, H: tl.constexpr, HOPPER: tl.constexpr):
+    wait_for_inputs(HOPPER)
     row, columns, inside = _place(H)
     _emit(out, scales, _unit(get(x + row * H + columns, inside), eps, H) * get(gain + columns, inside), H)
 
@@ -19,17 +19,13 @@ def norm(x, gain, out, scales, eps, H: tl.constexpr, EARLY: tl.constexpr):
 @triton.jit
 def add_and_norm(
     x, branch, gain, stream, gain_a, out_a, scales_a, gain_b, out_b, scales_b, gain_c, out_c, scales_c, eps,
-    H: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
     row, columns, inside = _place(H)
-    # Every load comes before the first reduction, so that their waits overlap.
-    values, added, own = (
-        get(x + row * H + columns, inside),
-        get(branch + row * H + columns, inside),
-        get(gain + columns, inside),
-    )
-    a, b, c = get(gain_a + columns, inside), get(gain_b + columns, inside), get(gain_c + columns, inside)
+    own, a = get(gain + columns, inside), get(gain_a + columns, inside)
+    b, c = get(gain_b + columns, inside), get(gain_c + columns, inside)
+    wait_for_inputs(HOPPER)
+    values, added = get(x + row * H + columns, inside), get(branch + row * H + columns, inside)
     values += _unit(added, eps, H) * own
     put(stream + row * H + columns, values, inside)
     unit = _unit(values, eps, H)
@@ -41,13 +37,13 @@ def add_and_norm(
 @triton.jit
 def merge_and_norm(
     x, dense, sparse, dense_gain, sparse_gain, gain, scalar, stream, next_gain, out, scales, eps,
-    H: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.constexpr, PARTS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
     row, columns, inside = _place(H)
-    values, from_mlp = get(x + row * H + columns, inside), get(dense + row * H + columns, inside)
     a, b = get(dense_gain + columns, inside), get(sparse_gain + columns, inside)
     c, d, factor = get(gain + columns, inside), get(next_gain + columns, inside), tl.load(scalar).to(tl.float32)
+    wait_for_inputs(HOPPER)
+    values, from_mlp = get(x + row * H + columns, inside), get(dense + row * H + columns, inside)
     from_experts = tl.zeros_like(values)
     for part in tl.static_range(PARTS):
         from_experts += get(sparse + (row * PARTS + part) * H + columns, inside)
@@ -58,9 +54,9 @@ def merge_and_norm(
 
 
 @triton.jit
-def round_to_fp8(x, out, scales, H: tl.constexpr, EARLY: tl.constexpr):
+def round_to_fp8(x, out, scales, H: tl.constexpr, HOPPER: tl.constexpr):
     """For an MLP's inner activations, whose rows no single program of the product sees whole."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     row, columns, inside = _place(H)
     _emit(out, scales, get(x + row * H + columns, inside), H)
 

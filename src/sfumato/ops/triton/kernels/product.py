@@ -8,7 +8,7 @@ that got a handful of tokens.
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import dot, gelu, put, wait_for_inputs
+from sfumato.ops.triton.kernels.common import dot, gelu, put, wait_for_inputs, wait_for_tensor_cores
 from sfumato.ops.triton.kernels.decode import weight_tile
 
 
@@ -16,14 +16,14 @@ from sfumato.ops.triton.kernels.decode import weight_tile
 def dense_product(
     x, x_scales, codes, scales, out, rows,
     OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
+    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Programs that share weights are neighbours, so the weights cross the memory bus once."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     tokens = tl.program_id(0) * BT + tl.arange(0, BT)
     _tile(
         x, x_scales, codes, scales, out, tokens, tokens, tokens < rows, None, tl.program_id(1),
-        OUT, IN, FORMAT, GATED, BN, BK,
+        OUT, IN, FORMAT, GATED, BN, BK, HOPPER,
     )  # fmt: skip
 
 
@@ -32,13 +32,13 @@ def routed_product(
     x, x_scales, codes, scales, out, rows, counts, members, route_weights,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CODES_EACH: tl.constexpr, SCALES_EACH: tl.constexpr,
     OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
+    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Only tiles that have tokens are numbered: each program finds its own from the counts, so nothing is sorted.
 
     The host does not know how many there are. It launches the most there could be, and the spare ones return at once.
     """
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     names = tl.arange(0, triton.next_power_of_2(EXPERTS))
     tiles = tl.cdiv(tl.load(counts + names, names < EXPERTS, other=0), BT)
     passed = tl.cumsum(tiles) <= tl.program_id(1)
@@ -61,7 +61,7 @@ def routed_product(
                 slots = tl.load(members + tl.arange(0, BT >> halvings), live, other=0)
                 _tile(
                     x, x_scales, codes, scales, out, slots // TOP_K if GATED else slots, slots, live,
-                    route_weights, tl.program_id(0), OUT, IN, FORMAT, GATED, BN, BK,
+                    route_weights, tl.program_id(0), OUT, IN, FORMAT, GATED, BN, BK, HOPPER,
                 )  # fmt: skip
 
 
@@ -69,7 +69,7 @@ def routed_product(
 def _tile(
     x, x_scales, codes, scales, out, sources, targets, live, route_weights, block,
     OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Rows `sources` of x, times BN rows of the weights, into rows `targets` of out.
 
@@ -85,6 +85,8 @@ def _tile(
 
     total = tl.zeros((BN, sources.shape[0]), tl.float32)
     for k in range(0, IN, BK):
+        if FORMAT != "plain" and FORMAT != "fp8":
+            wait_for_tensor_cores(HOPPER)
         tokens = tl.load(inputs + k, live[None, :] if IN % BK == 0 else live[None, :] & (columns < IN - k), other=0.0)
         total = dot(weight_tile(codes, scales, rows, k, STORED, IN, BK, FORMAT, tokens.dtype), tokens, total)
 

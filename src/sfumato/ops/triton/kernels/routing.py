@@ -9,14 +9,14 @@ from sfumato.ops.triton.kernels.common import LOWEST, dot, wait_for_inputs
 @triton.jit(do_not_specialize=["rows"])
 def router_scores(
     x, router, partial, counts, rows,
-    H: tl.constexpr, EXPERTS: tl.constexpr, BE: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, EARLY: tl.constexpr,
+    H: tl.constexpr, EXPERTS: tl.constexpr, BE: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """The product is too small to fill a card, so it is cut along its inner dimension too: partial is [R, cuts, BE]."""
-    wait_for_inputs(EARLY)
     tokens = (tl.program_id(0) * BT + tl.arange(0, BT)).to(tl.int64)[:, None]
     columns, names = tl.program_id(1) * BK + tl.arange(0, BK), tl.arange(0, BE)[None, :]
-    inputs = tl.load(x + tokens * H + columns[None, :], (tokens < rows) & (columns[None, :] < H), other=0.0)
     weights = tl.load(router + names * H + columns[:, None], (names < EXPERTS) & (columns[:, None] < H), other=0.0)
+    wait_for_inputs(HOPPER)
+    inputs = tl.load(x + tokens * H + columns[None, :], (tokens < rows) & (columns[None, :] < H), other=0.0)
     where = (tokens * tl.cdiv(H, BK) + tl.program_id(1)) * BE + names
     tl.store(partial + where, dot(inputs, weights, None), tokens < rows)
     if tl.program_id(0) + tl.program_id(1) == 0:
@@ -26,10 +26,10 @@ def router_scores(
 @triton.jit
 def choose_experts(
     partial, expert_scale, experts, weights, counts, members, factor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CUTS: tl.constexpr, BE: tl.constexpr, EARLY: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CUTS: tl.constexpr, BE: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """One program a row. Rows join an expert's list in no fixed order, which changes no row's result."""
-    wait_for_inputs(EARLY)
+    wait_for_inputs(HOPPER)
     row, names = tl.program_id(0), tl.arange(0, BE)
     scale = tl.load(expert_scale + names, names < EXPERTS).to(tl.float32)
     scores = tl.zeros((BE,), tl.float32)
