@@ -90,3 +90,19 @@ def test_samples_follow_the_tempered_distribution():
         logits.expand(rows, 4), torch.eye(4), 1e4, torch.full((rows,), 0.5), uniform
     )
     assert prediction.sample.bincount(minlength=4) / rows == pytest.approx((logits / 0.5).softmax(0), abs=1e-3)
+
+
+def test_launching_ahead_changes_no_event_and_wastes_little(settling):
+    llm, launches, runs = sfumato.load(settling[1], device="cpu"), [], []
+    step = llm._runner.step
+    llm._runner.step = lambda *args: launches.append(1) or step(*args)
+    for ahead in (False, True):
+        llm._runner.runs_ahead = ahead
+        launches.clear()
+        stream = llm.stream(list(range(200, 212)), max_tokens=64, seed=1, steps=12, confidence_threshold=0.05)
+        first = next(stream)
+        assert len(launches) == 1 + ahead
+        *events, last = stream
+        runs.append([first, *events])
+        assert last.reply.steps <= len(launches) <= last.reply.steps + 2 * ahead
+    assert runs[0] == runs[1]

@@ -17,7 +17,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds of wall time, without the time that the listener kept the stream waiting."""
+    """Seconds of wall time, so a slow listener lengthens them."""
 
     prefill: float
     first_token: float  # until the first commit, prefill included

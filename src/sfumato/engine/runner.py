@@ -1,6 +1,7 @@
 """Run passes of the model over the cache. The runner knows tensors and nothing of requests or text."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +18,26 @@ def chunk_for(device: torch.device) -> int:
     return 4096 if device.type == "cuda" else 512
 
 
+class Launched:
+    """The first request's results of a step, on their way to the host. Reading them waits for no later step."""
+
+    def __init__(self, *results: Tensor) -> None:
+        device = results[0].device
+        self._results = [tensor[0].to("cpu", non_blocking=device.type == "cuda") for tensor in results]
+        self._arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def read(self) -> list[Any]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return [tensor.tolist() for tensor in self._results]
+
+
 class Runner:
     def __init__(self, model: Model, context: int, chunk: int | None = None) -> None:
         self.model, self.context, self.device = model, context, model.ops.device
         self.chunk = chunk or chunk_for(self.device)
         self.cache = Cache(model.config, context, self.chunk, self.device, model.ops.dtype)
-        graphs = model.ops.capturable
+        self.runs_ahead = graphs = model.ops.capturable
         self._step: Pass = Graphed(self._step_pass) if graphs else self._step_pass
         self._commit: Pass | None = Graphed(self._encode_pass) if graphs else None
 

@@ -6,9 +6,11 @@ interleaved or abandoned freely: they take turns, and one whose pages were taken
 
 import threading
 import time
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import Tensor
 
@@ -16,9 +18,11 @@ from sfumato.cache import Sequence
 from sfumato.denoise import Noise, blank_canvas
 from sfumato.engine.events import Draft, Event, Finished, Reply, Timings, Usage
 from sfumato.engine.request import Answer, Request
-from sfumato.engine.runner import Runner
+from sfumato.engine.runner import Launched, Runner
 from sfumato.errors import NumericalError
 from sfumato.ops.types import NOT_FINITE, SETTLED
+
+_NEARLY_SETTLED = 0.75  # the share of a canvas that is accepted
 
 
 class _Cancelled(Exception):
@@ -32,7 +36,6 @@ class _Job:
     sequence: Sequence
     steps: int = 0
     canvases: int = 0
-    seconds: float = 0.0
 
 
 class Scheduler:
@@ -55,32 +58,51 @@ class Scheduler:
 
     def _generate(self, job: _Job) -> Iterator[Event]:
         request, answer = job.request, job.answer
-        cached = len(job.sequence.ids)
+        cached, start = len(job.sequence.ids), time.perf_counter()
         with self._turn(job):
             self._encode(job.sequence, request.prompt, request.cancelled)
             self.runner.wait()
-        prefill, first_token = job.seconds, 0.0
+        prefill, commits = time.perf_counter() - start, []
 
         while not answer.finish_reason:
             best = yield from self._denoise(job)
             job.canvases += 1
-            first_token = first_token or job.seconds
+            commits.append(time.perf_counter() - start)
             yield answer.commit(best)  # before its causal pass, which the last canvas never needs
 
         text, thought, tool_calls = answer.parts
         usage = Usage(len(request.prompt), len(answer.ids), cached)
-        timings = Timings(prefill, first_token, job.seconds, len(answer.ids) / (job.seconds - prefill))
+        timings = Timings(prefill, commits[0], commits[-1], len(answer.ids) / (commits[-1] - prefill))
         passes = job.steps + job.canvases - 1
         reason, seed = answer.finish_reason, request.seed
         yield Finished(Reply(text, answer.ids, reason, thought, tool_calls, job.steps, passes, seed, usage, timings))
 
     def _denoise(self, job: _Job) -> Generator[Draft, None, list[int]]:
+        launches, running = self._launches(job), deque[Launched]()
+        ahead = self.runner.runs_ahead and job.request.sampler.stability_threshold > 0  # step 0 cannot be the last
+        for step in range(job.request.sampler.steps):
+            running.extend(islice(launches, 1 + ahead - len(running)))
+            given, best, entropy, accepted, status = running.popleft().read()
+            job.steps += 1
+            if status == NOT_FINITE:
+                ops = self.runner.model.ops
+                raise NumericalError(f"the model produced NaN or infinity ({ops.name} back end, {ops.dtype})")
+            if job.request.drafts:
+                yield Draft(job.canvases, step, given, best, entropy, accepted, job.answer.preview(best))
+            if status == SETTLED:
+                break
+            # A GPU would idle while the host reads a step and launches the next, so the host stays one step ahead.
+            # It stops doing so when the canvas is about to settle, or that last step would be wasted.
+            ahead = self.runner.runs_ahead and sum(accepted) < _NEARLY_SETTLED * len(accepted)
+        return best
+
+    def _launches(self, job: _Job) -> Iterator[Launched]:
+        """Starts the current canvas's next step each time it is asked."""
         request, runner, config = job.request, self.runner, self.runner.model.config
         context, placement = request.prompt + job.answer.ids, None
         with self._turn(job):
             noise = Noise(request.seed, job.canvases, config, request.sampler, runner.device)
             canvas = blank_canvas(runner.model, noise.start)
-
         for step in range(request.sampler.steps):
             with self._turn(job):
                 if placement is None or len(job.sequence.ids) < len(context):
@@ -88,17 +110,8 @@ class Scheduler:
                     placement = runner.place(job.sequence, config.canvas)
                 given = canvas.ids
                 canvas, outcome = runner.step(placement, canvas, noise.at(step))
-                status = outcome.status.item()  # the step's one wait for the device
-            job.steps += 1
-            if status == NOT_FINITE:
-                ops = runner.model.ops
-                raise NumericalError(f"the model produced NaN or infinity ({ops.name} back end, {ops.dtype})")
-            if request.drafts:
-                ids, best, entropy, accepted = (t[0].tolist() for t in (given, canvas.best, *outcome[:2]))
-                yield Draft(job.canvases, step, ids, best, entropy, accepted, job.answer.preview(best))
-            if status == SETTLED:
-                break
-        return canvas.best[0].tolist()
+                launched = Launched(given, canvas.best, *outcome)
+            yield launched
 
     def _encode(self, sequence: Sequence, ids: list[int], cancelled: threading.Event) -> None:
         """Bring the cache up to `ids`, a chunk at a time."""
@@ -109,12 +122,10 @@ class Scheduler:
 
     @contextmanager
     def _turn(self, job: _Job) -> Iterator[None]:
-        start = time.perf_counter()
         with self.lock:
             if job.request.cancelled.is_set():
                 raise _Cancelled
             yield
-        job.seconds += time.perf_counter() - start
 
     @contextmanager
     def _sequence_for(self, prompt: list[int]) -> Iterator[Sequence]:

@@ -30,7 +30,8 @@ def store(card: Card, projected: Tensor, heads: Heads, pages: Pages, eps: float)
 def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weight) -> Operand:
     (rows, heads, size), (_, page, kv_heads, _) = queries.shape, pages.keys.shape
     requests, padded = len(pages.lengths), max(16, next_power_of_2(size))
-    tile = tile_for(card, "attend_512" if size > 256 else "attend_256", "", rows, queries.element_size())
+    job = "attend_512" if size > 256 else "attend_256"
+    tile = tile_for(card, job, "causal" if causal else "", rows, queries.element_size())
     columns = min(tile.n, padded)
     blocks = cdiv(rows // requests * heads // kv_heads, tile.t)
     splits = max(

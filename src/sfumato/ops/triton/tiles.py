@@ -25,7 +25,7 @@ class Tile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-Key = tuple[str, str, str]  # job or family of jobs, kind of weights, size of pass; "" stands for any
+Key = tuple[str, str, str]  # job or family of jobs, kind of weights or of mask, size of pass; "" stands for any
 FAMILIES = (
     dict.fromkeys(("widen", "narrow", "gated", "down"), "dense")
     | dict.fromkeys(("experts_gated", "experts_down"), "experts")
@@ -57,6 +57,7 @@ HOPPER: dict[Key, Tile] = {
     ("head", "", ""): T(128, 128, 64, 4, 3),
     ("flat", "plain", ""): T(256, 128, 64, 8, 3),
     ("flat", "", ""): T(128, 256, 64, 8, 4),
+    ("attend_256", "causal", "canvas"): T(256, 64, 32, 4, 3),  # the next one would spill
     ("attend_256", "", "canvas"): T(256, 64, 64, 4, 3),
     ("attend_256", "", "prefill"): T(256, 128, 64, 8, 2),
     ("attend_512", "", ""): T(256, 64, 32, 4, 3),
