@@ -42,6 +42,8 @@ def load(
     """Load a folder, a Hugging Face repository or `mini`, on the fastest back end that works. See docs/api.md."""
     if adapter is not None:
         raise OptionError("adapters cannot be loaded yet")
+    if model in (None, "mini") and device is None and backend != "triton":
+        device = "cpu"  # it answers there before a GPU has woken up
     where = choose_device(device, backend)
     number_type, recipe = choose_dtype(dtype, where), recipe_named(quantize)
     if threads is not None:

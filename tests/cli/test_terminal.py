@@ -70,3 +70,19 @@ def test_the_recorder_writes_an_animation(tmp_path):
     subprocess.run([*recorder, "--", *command], check=True)
     words = "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
     assert all(part in words for part in ("@keyframes", "step1", "<a&b>", "tokens/s", "slowed 10 times"))
+
+
+def test_slow_replays_only_after_the_reply_is_finished(monkeypatch):
+    from sfumato import Commit, Draft
+    from sfumato.cli import show
+
+    log = []
+
+    def events():
+        yield from (Draft(0, step, [], [], [], [], "") for step in range(2))
+        yield Commit("a", [])
+        log.append("finished")
+
+    monkeypatch.setattr(show.time, "sleep", lambda seconds: log.append("pause"))
+    log.extend(type(event).__name__ for event in show._replayed(events()))
+    assert log == ["finished", "Draft", "pause", "Draft", "pause", "Commit"]

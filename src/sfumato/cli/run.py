@@ -29,6 +29,7 @@ def run(
         bool, typer.Option("--json", metavar="", help="Print the whole reply as a JSON object.")
     ] = False,
     trace: Annotated[Path | None, typer.Option(metavar="PATH", help="Write every step to a JSON Lines file.")] = None,
+    slow: Annotated[bool, typer.Option("--slow", metavar="", help="Replay the steps slowly enough to watch.")] = False,
     system: System = None,
 ) -> None:
     """Answer one prompt. On a terminal, the canvas is drawn as it is denoised."""
@@ -42,6 +43,6 @@ def run(
             complain("standard input was not read; add `--file -` to put it after the prompt")
         if log:
             log.begin(llm.backend, llm.prompt_ids(messages, think=options.think))
-        reply = show_reply(llm, messages, options, log, answer=not as_json)
+        reply = show_reply(llm, messages, options, log, answer=not as_json, slow=slow)
     if as_json:
         print(json.dumps({**asdict(reply), "backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)

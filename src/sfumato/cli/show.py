@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -22,10 +23,16 @@ if TYPE_CHECKING:
 _FRAME_SECONDS = 1 / 60
 _DRAWING_SHARE = 0.03
 _ALLOWANCE_SECONDS = 0.02
+_SLOW_STEP_SECONDS = 0.4
 
 
 def show_reply(
-    llm: "LLM", messages: "Messages", options: ReplyOptions, trace: Trace | None = None, answer: bool = True
+    llm: "LLM",
+    messages: "Messages",
+    options: ReplyOptions,
+    trace: Trace | None = None,
+    answer: bool = True,
+    slow: bool = False,
 ) -> Reply:
     """Generates a reply and returns it. Ctrl-C raises KeyboardInterrupt, with the terminal put back in order."""
     console = Console()
@@ -33,7 +40,7 @@ def show_reply(
         view = LiveView(console, Painter(llm.detokenize)) if answer and can_draw(console) else PlainView()
         with closing(view):
             view.begin()
-            for event in events:
+            for event in _replayed(events) if slow and isinstance(view, LiveView) else events:
                 if trace:
                     trace.add(event)
                 if answer:
@@ -41,6 +48,14 @@ def show_reply(
     assert isinstance(event, Finished)
     _report(event.reply, llm, options, speed=answer and sys.stdout.isatty())
     return event.reply
+
+
+def _replayed(events: Iterable[Event]) -> Iterator[Event]:
+    """Slowly enough to follow. The reply is finished first, so that its timings stay true."""
+    for event in list(events):
+        yield event
+        if isinstance(event, Draft):
+            time.sleep(_SLOW_STEP_SECONDS)
 
 
 class PlainView:

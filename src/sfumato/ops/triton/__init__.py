@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import warnings
 
 import torch
@@ -12,6 +13,8 @@ from sfumato.ops.cases import cases_for, run_case
 from sfumato.ops.reference import Ops
 from sfumato.quant import Recipe
 
+_PATIENCE_SECONDS = 10
+
 
 def start(device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
     _require_triton(device, dtype)
@@ -20,11 +23,14 @@ def start(device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe:
 
     ops = TritonOps(Card.of(device), dtype, config.eps)
     ops.card.poison = True
+    started, told = time.monotonic(), device.type != "cuda"
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for case in cases_for(config, recipe, device, dtype):
             if case.op not in ops.fallbacks and (problem := run_case(case, ops).problem):
                 warnings.warn(f"{case.op} runs in plain PyTorch, slowly: its kernel {problem}", FallbackWarning, 4)
                 ops.fall_back(case.op)
+            if not told and (told := time.monotonic() - started > _PATIENCE_SECONDS):
+                print("sfumato: compiling GPU kernels; later starts reuse them", file=sys.stderr)
     ops.card.poison = False
     if device.type == "cuda":
         torch.cuda.empty_cache()
