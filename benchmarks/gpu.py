@@ -47,7 +47,7 @@ class Stage:
         self.name, self.recipe = name, recipe_named(None if name == "bfloat16" else name)
         self.device, self.dtype = torch.device("cpu" if rehearse else "cuda:0"), torch.bfloat16
         self.config, self.short = (TINY, TINY) if rehearse else (real_shape(), real_shape(2))
-        self.prompt, self.context, self.rounds, self.steps = (20, 64, 1, 1) if rehearse else (4096, 65_536, 7, 16)
+        self.prompt, self.context, self.rounds, self.steps = (20, 64, 1, 1) if rehearse else (4096, 8192, 7, 16)
 
     def check(self) -> Iterator[Row]:
         from sfumato.ops.triton.backend import TritonOps

@@ -3,6 +3,15 @@
 from sfumato.checkpoint.find import MINI, REAL_MODEL, find
 from sfumato.checkpoint.read import Checkpoint
 from sfumato.checkpoint.settings import config_from_json, config_to_json
-from sfumato.checkpoint.write import write_checkpoint
+from sfumato.checkpoint.write import write_checkpoint, write_whole
 
-__all__ = ["MINI", "REAL_MODEL", "Checkpoint", "config_from_json", "config_to_json", "find", "write_checkpoint"]
+__all__ = [
+    "MINI",
+    "REAL_MODEL",
+    "Checkpoint",
+    "config_from_json",
+    "config_to_json",
+    "find",
+    "write_checkpoint",
+    "write_whole",
+]

@@ -28,7 +28,7 @@ def find(model: str | os.PathLike[str] | None, approve: Callable[[ModelConfig], 
     name = os.path.expanduser(model)
     if os.path.isdir(name):
         return Path(name)
-    if name.lower().endswith(".gguf") or _REPOSITORY.fullmatch(name.partition(":")[0]) and ":" in name:  # noqa: RUF021
+    if name.lower().endswith(".gguf") or re.fullmatch(rf"{_REPOSITORY.pattern}:\w+", name):
         raise CheckpointError(f"{name}: GGUF files cannot be read yet; give a Hugging Face folder or repository")
     if os.path.exists(name):
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")

@@ -1,6 +1,7 @@
 """Write a Hugging Face folder that both sfumato and transformers load."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -24,14 +25,22 @@ def write_checkpoint(
         "generation_config.json": json.dumps(sampler_to_json(sampler), indent=2).encode() + b"\n",
         "config.json": json.dumps(settings, indent=2).encode() + b"\n",
     }
+    for name, content in files.items():
+        write_whole(folder / name, content)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            partial = folder / f".{name}.partial"
-            partial.write_bytes(content)
-            partial.replace(folder / name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
     except OSError as error:
-        raise CheckpointError(f"cannot write to {folder}: {error.strerror}") from None
+        raise CheckpointError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _blind_vision_tower(hidden: int, width: int) -> dict[str, Tensor]:

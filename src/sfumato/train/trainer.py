@@ -1,7 +1,6 @@
 """One training step, and the state that a run needs to go on from where it stopped."""
 
 import json
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from sfumato.checkpoint import write_whole
 from sfumato.errors import CheckpointError, FallbackWarning
 from sfumato.model import Model
 from sfumato.train.batch import Batch, HostBatch, Objective
@@ -84,17 +84,3 @@ class Trainer:
         results = losses(self.model, batch, self.objective)
         gradients = torch.autograd.grad(results.total, list(weights.values()))
         return [result.detach() for result in results], dict(zip(weights, gradients, strict=True))
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise CheckpointError(f"cannot write {path}: {error.strerror}") from None

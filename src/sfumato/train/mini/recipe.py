@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from sfumato.checkpoint import Checkpoint, write_checkpoint
+from sfumato.checkpoint import Checkpoint, write_checkpoint, write_whole
 from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig
 from sfumato.errors import CheckpointError
 from sfumato.evals.tasks import counting, puzzles
@@ -21,7 +21,7 @@ from sfumato.train.mini.data import TASKS, MiniData
 from sfumato.train.mini.tokenizer import VOCAB, build_tokenizer, tokenizer_files
 from sfumato.train.ops import TrainingOps
 from sfumato.train.optimizer import Rates
-from sfumato.train.trainer import Trainer, write_whole
+from sfumato.train.trainer import Trainer
 
 CONFIG = ModelConfig(
     vocab=VOCAB,
