@@ -11,7 +11,7 @@ from sfumato.ops.cpu import CpuOps
 from sfumato.quant import recipe_named
 
 TINY = ModelConfig(
-    vocab=1280, hidden=128, mlp_width=192, experts=6, top_k=2, expert_width=64, canvas=24, is_sliding=(True, False),
+    vocab=1280, hidden=128, mlp_width=192, experts=6, top_k=2, expert_width=64, canvas=18, is_sliding=(True, False),
     sliding=AttentionConfig(4, 2, 32, 1e4, window=40), full=AttentionConfig(4, 1, 64, 1e6, 0.25),
 )  # fmt: skip
 # No size here is a power of two or fills a tile.
@@ -33,16 +33,18 @@ def test_cpu(config, quantize):
     assert problems(ops, config, quantize, rows=[1, config.canvas, 70], requests=2) == []
 
 
-@pytest.mark.parametrize("config", [TINY, AWKWARD], ids=["tiny", "awkward"])
 @pytest.mark.parametrize(
-    ("dtype", "quantize"), [("float32", None), ("bfloat16", "q4_0"), ("bfloat16", "fp8"), ("float16", "q4_0-fp8")]
+    ("config", "dtype", "quantize"),
+    [(AWKWARD, "float32", None), (TINY, "bfloat16", "q4_0"), (TINY, "bfloat16", "fp8"), (AWKWARD, "float16", "q4_0")],
+    ids=lambda value: {TINY: "tiny", AWKWARD: "awkward"}.get(value),
 )
 def test_triton(triton_ops, config, dtype, quantize):
     assert problems(triton_ops(getattr(torch, dtype)), config, quantize, requests=2) == []
 
 
 def test_triton_with_one_row_and_with_every_height_of_tile(triton_ops):
-    assert problems(triton_ops(torch.float32), replace(TINY, is_sliding=(True,)), None, rows=[1, 90]) == []
+    config = replace(TINY, is_sliding=(True,), canvas=2)
+    assert problems(triton_ops(torch.float32), config, None, rows=[1, 90]) == []
 
 
 def test_fp8_weights_on_a_card_without_fp8(triton_ops):

@@ -1,7 +1,7 @@
 """How each kernel's work is cut up, by job, weight format and number of rows.
 
-Hopper's tiles are the winners of `benchmarks/tune_gpu.py`. The others are chosen to fit 99 KB of shared memory
-without spilling registers, and have not been timed. Nothing is tuned at run time, which would cost minutes at each
+Hopper's tiles are the fastest in `benchmarks/tune_gpu.py` that do not spill. The others fit 99 KB of shared memory
+without spilling, and have not been timed. Nothing is tuned at run time, which would cost minutes at each
 first start and could change a seed's reply.
 """
 
@@ -59,7 +59,7 @@ HOPPER: dict[Key, Tile] = {
     ("flat", "", ""): T(128, 256, 64, 8, 4),
     ("attend_256", "causal", "canvas"): T(256, 64, 32, 4, 3),  # the next one would spill
     ("attend_256", "", "canvas"): T(256, 64, 64, 4, 3),
-    ("attend_256", "", "prefill"): T(256, 128, 64, 8, 2),
+    ("attend_256", "", "prefill"): T(256, 128, 32, 8, 3),
     ("attend_512", "", ""): T(256, 64, 32, 4, 3),
     ("attend", "", "token"): T(256, 16, 64, 4, 2),
 }

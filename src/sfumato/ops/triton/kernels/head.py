@@ -98,7 +98,7 @@ def head_rows(
             tl.store(listed + place, tokens, (keep == 1) & (place < MOST))
             tl.store(shares + place, share, (keep == 1) & (place < MOST))
             count, kept = count + tl.sum(each), kept + tl.sum(share * keep)
-    tl.store(counts + row, tl.where((count <= MOST) & (kept >= KEPT_MASS * total), count, FLAT))
+    tl.store(counts + row, tl.where((count <= MOST) & (kept >= total * KEPT_MASS), count, FLAT))
 
 
 @triton.jit
