@@ -1,4 +1,4 @@
-"""A denoising step on the CPU against transformers in float32: `python benchmarks/cpu.py`. It needs 18 GiB.
+"""A denoising step on the CPU against transformers in float32: `python benchmarks/cpu.py`. It needs 14 GiB.
 
 Both have the real width and vocabulary, six layers, the same prompt, routes and threads, and they take turns.
 """
