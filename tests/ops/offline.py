@@ -5,6 +5,7 @@ The model runs on the meta device, so the launches are exactly those of a real s
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 
 import torch
 import triton
+from hazards import clobbered_operands
 from triton.backends.compiler import GPUTarget
 
 from sfumato.config import SamplerConfig
@@ -78,20 +80,26 @@ def run_passes(ops, quantize):
     runner.step(runner.place(sequence, config.canvas), blank_canvas(model, noise.start), noise.at(0))
 
 
+def dump(*arguments):
+    tool = triton.knobs.nvidia.cuobjdump.path
+    beside = {"PATH": os.path.dirname(tool)}  # it calls nvdisasm
+    return subprocess.run([tool, *arguments], env=beside, capture_output=True, text=True, check=True).stdout
+
+
 def describe(compiled, constants):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        asynchronous = "wgmma.mma_async" in compiled.asm["ptx"]
+        usage, sass = dump("--dump-resource-usage", cubin.name), dump("--dump-sass", cubin.name) if asynchronous else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    ptx = compiled.asm["ptx"]
     return {
         "kernel": compiled.name,
         "registers": registers,
         "spilled": stack,
         "shared": compiled.metadata.shared,
-        "tensor_cores": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+        "tensor_cores": "wgmma" if asynchronous else "mma" if "mma.sync" in compiled.asm["ptx"] else None,
+        "clobbered": clobbered_operands(sass),
         "constants": " ".join(f"{name}={value}" for name, value in constants.items()),
     }
 

@@ -44,3 +44,7 @@ def test_no_kernel_spills(reports, capability):
     if not triton.__version__.startswith("3.6."):
         pytest.skip("the tiles are chosen for Triton 3.6's register allocation, which CI installs")
     assert [kernel for kernel in reports[capability] if kernel["spilled"]] == []
+
+
+def test_no_operand_is_overwritten_while_the_tensor_cores_read_it(reports):
+    assert [kernel for kernel in reports[90] if kernel["clobbered"]] == []
