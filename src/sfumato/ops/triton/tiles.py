@@ -1,8 +1,8 @@
 """How each kernel's work is cut up, by job, weight format and number of rows.
 
-Hopper's tiles are the fastest in `benchmarks/tune_gpu.py` that do not spill. The others fit 99 KB of shared memory
-without spilling, and have not been timed. Nothing is tuned at run time, which would cost minutes at each
-first start and could change a seed's reply.
+Hopper's tiles are at or near the fastest that do not spill, by `benchmarks/tune_gpu.py` on an H200. The others fit
+99 KB of shared memory without spilling, and have not been timed. Nothing is tuned at run time, which would cost
+minutes at each first start and could change a seed's reply.
 """
 
 from typing import NamedTuple
