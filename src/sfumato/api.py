@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sfumato import text
-from sfumato.checkpoint import Checkpoint, find
+from sfumato.checkpoint import Checkpoint, find, open_checkpoint
 from sfumato.config import ModelConfig, SamplerConfig, check_integer
 from sfumato.engine.events import Event, Finished, Reply
 from sfumato.engine.memory import check_fit
@@ -57,7 +57,7 @@ def load(
     def approve(config: ModelConfig) -> None:
         check_fit(config, context_for(config), where, number_type, recipe)
 
-    checkpoint = Checkpoint(find(model, approve))
+    checkpoint = open_checkpoint(find(model, approve))
     approve(checkpoint.config)
     tokenizer = _tokenizer_of(checkpoint)
     ops = choose_ops(backend, where, number_type, checkpoint.config, recipe)
@@ -66,11 +66,14 @@ def load(
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> text.Tokenizer | None:
-    path = checkpoint.folder / "tokenizer.json"
-    if not path.exists():
-        warnings.warn(f"{path} is missing: prompts and replies are token ids only", FallbackWarning, stacklevel=3)
+    if (backend := checkpoint.tokenizer()) is None:
+        message = f"{checkpoint.path} has no tokenizer: prompts and replies are token ids only"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
         return None
-    return text.Tokenizer.from_file(path)
+    try:
+        return text.Tokenizer(backend)
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint.path}: {error}") from None
 
 
 class LLM:

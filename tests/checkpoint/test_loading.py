@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from tiny import tiny_checkpoint
 
 import sfumato
-from sfumato.checkpoint import Checkpoint, config_from_json, config_to_json, write_checkpoint
-from sfumato.checkpoint.read import VISION, read_config
+from sfumato.checkpoint import Stored, config_from_json, config_to_json, open_checkpoint, write_checkpoint
+from sfumato.checkpoint.folder import VISION, read_config
 from sfumato.checkpoint.settings import sampler_from_json
 from sfumato.config import ModelConfig, SamplerConfig
 from sfumato.model import export
@@ -53,7 +54,8 @@ def test_every_released_text_tensor_has_a_place(release):
         }
     text = {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
     assert (len(shapes), len(text)) == (1047, 691)
-    check_tensors(ModelConfig(), text, "the release")
+    tensors = {name: Stored(shape, "bf16") for name, shape in text.items()}
+    check_tensors(SimpleNamespace(config=ModelConfig(), tensors=tensors, path="the release", stored_name=str))
 
 
 def test_the_released_shape_survives_our_json_and_transformers():
@@ -76,7 +78,7 @@ def test_shards_load_as_one_file_does(tiny, oracle, tmp_path):
 def test_what_we_write_loads_here_and_in_transformers(tiny, folder, oracle):
     model = sfumato.load(tiny, device="cpu", backend="reference")._runner.model
     write_checkpoint(folder, model.config, SamplerConfig(steps=5), export(model), torch.float32)
-    assert torch.equal(logits(folder), logits(tiny)) and Checkpoint(folder).sampler.steps == 5
+    assert torch.equal(logits(folder), logits(tiny)) and open_checkpoint(folder).sampler.steps == 5
     again, report = type(oracle).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     inputs = {"input_ids": torch.tensor([[5, 6, 7]]), "decoder_input_ids": torch.arange(8)[None]}
@@ -147,7 +149,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_numbers(folder, monkeypatch
 
 def test_without_a_tokenizer_ids_still_work(folder):
     (folder / "tokenizer.json").unlink()
-    with pytest.warns(sfumato.FallbackWarning, match="tokenizer.json"):
+    with pytest.warns(sfumato.FallbackWarning, match="no tokenizer"):
         llm = sfumato.load(folder, device="cpu")
     assert len(llm.generate([5], max_tokens=3, steps=1, seed=0).token_ids) == 3
     with pytest.raises(sfumato.CheckpointError, match="token ids only"):

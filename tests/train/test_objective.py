@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import sfumato
-from sfumato.checkpoint import Checkpoint
+from sfumato.checkpoint import open_checkpoint
 from sfumato.errors import OptionError
 from sfumato.model import load_model
 from sfumato.train.batch import Batch, Example, Objective, collate
@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 
 def load(folder, compute=torch.float32):
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     return load_model(checkpoint, TrainingOps(CPU, checkpoint.config.eps, compute), {}).requires_grad_()
 
 

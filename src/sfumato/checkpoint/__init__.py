@@ -1,7 +1,7 @@
 """Find, read and write models. The format is a Hugging Face folder; nothing in one is ever run or unpickled."""
 
-from sfumato.checkpoint.find import MINI, REAL_MODEL, find
-from sfumato.checkpoint.read import Checkpoint
+from sfumato.checkpoint.base import Checkpoint, Stored
+from sfumato.checkpoint.find import MINI, REAL_MODEL, find, open_checkpoint
 from sfumato.checkpoint.settings import config_from_json, config_to_json
 from sfumato.checkpoint.write import write_checkpoint, write_whole
 
@@ -9,9 +9,11 @@ __all__ = [
     "MINI",
     "REAL_MODEL",
     "Checkpoint",
+    "Stored",
     "config_from_json",
     "config_to_json",
     "find",
+    "open_checkpoint",
     "write_checkpoint",
     "write_whole",
 ]

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from sfumato.checkpoint.read import read_config
+from sfumato.checkpoint.base import Checkpoint
+from sfumato.checkpoint.folder import Folder, read_config
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError, SfumatoError
 
@@ -15,6 +16,10 @@ MINI = Path(__file__).parents[1] / "mini"
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["config.json", "generation_config.json", "tokenizer.json", "model*.safetensors*"]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    return Folder(path)
 
 
 def find(model: str | os.PathLike[str] | None, approve: Callable[[ModelConfig], None]) -> Path:

@@ -36,7 +36,7 @@ class Runner:
     def __init__(self, model: Model, context: int, chunk: int | None = None) -> None:
         self.model, self.context, self.device = model, context, model.ops.device
         self.chunk = chunk or chunk_for(self.device)
-        self.cache = Cache(model.config, context, self.chunk, self.device, model.ops.dtype)
+        self.cache = Cache(model.config, context, self.chunk, self.device, model.ops.cache_dtype)
         self.runs_ahead = graphs = model.ops.capturable
         self._step: Pass = Graphed(self._step_pass) if graphs else self._step_pass
         self._commit: Pass | None = Graphed(self._encode_pass) if graphs else None

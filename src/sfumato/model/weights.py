@@ -11,7 +11,7 @@ from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
 from sfumato.model.network import Model
 from sfumato.ops import Ops
-from sfumato.quant import Recipe, Role, Weight, pack
+from sfumato.quant import FORMATS, Blocks, Mixed, Recipe, Role, Weight, concatenate, moved, pack, unpack
 
 _GAINS = {
     "attention_in": "input_layernorm.weight",
@@ -74,12 +74,7 @@ def build(config: ModelConfig, ops: Ops, source: Callable[[Slot], Weight], recip
     with torch.device("meta"):
         model = Model(config, ops)
     for slot in slots(config):
-        weight = source(slot)
-        if isinstance(weight, Tensor):
-            weight = weight.to(ops.device)
-            weight = pack(weight, recipe[slot.role]) if slot.role in recipe else weight.to(ops.dtype)
-        if slot.role:
-            weight = ops.prepare(weight, slot.role)
+        weight = _ready(source(slot), slot.role, ops, recipe)
         path, _, name = slot.name.rpartition(".")
         owner = model.get_submodule(path)
         delattr(owner, name)
@@ -87,26 +82,40 @@ def build(config: ModelConfig, ops: Ops, source: Callable[[Slot], Weight], recip
     return model
 
 
+def _ready(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weight:
+    """`recipe` packs what the file left unpacked. Nothing is ever rounded twice."""
+    if isinstance(weight, Mixed):
+        return Mixed(tuple(_ready(part, role, ops, recipe) for part in weight.parts))
+    weight = moved(weight, ops.device)
+    if role is None:
+        return unpack(weight, ops.dtype)
+    if isinstance(weight, Tensor):
+        if role in recipe:
+            weight = pack(weight, recipe[role])
+        elif weight.itemsize == 2 < ops.dtype.itemsize and weight.shape[-1] % FORMATS["bf16"].values == 0:
+            weight = Blocks.viewing(weight)  # widening it here would double the model
+        else:
+            weight = weight.to(ops.dtype)
+    return ops.prepare(weight, role)
+
+
 def load_model(checkpoint: Checkpoint, ops: Ops, recipe: Recipe) -> Model:
-    check_tensors(checkpoint.config, checkpoint.shapes, str(checkpoint.folder))
-
-    def read(slot: Slot) -> Tensor:
-        parts = [checkpoint.read(name, ops.device) for name in slot.parts]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    return build(checkpoint.config, ops, read, recipe)
+    check_tensors(checkpoint)
+    return build(checkpoint.config, ops, lambda slot: concatenate([*map(checkpoint.read, slot.parts)]), recipe)
 
 
-def check_tensors(config: ModelConfig, found: dict[str, tuple[int, ...]], where: str) -> None:
+def check_tensors(checkpoint: Checkpoint) -> None:
     """A tensor left unread would mean a model other than the one we compute, so it is as wrong as a missing one."""
-    wanted = {name: shape for slot in slots(config) for name, shape in slot.parts.items()}
+    found, where, own_name = checkpoint.tensors, checkpoint.path, checkpoint.stored_name
+    wanted = {name: shape for slot in slots(checkpoint.config) for name, shape in slot.parts.items()}
     for problem, names in (("lacks", wanted.keys() - found), ("has an unexpected", found.keys() - wanted)):
         if names:
             more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            raise CheckpointError(f"{where} {problem} tensor {min(names)}{more}")
+            raise CheckpointError(f"{where} {problem} tensor {own_name(min(names))}{more}")
     for name, shape in wanted.items():
-        if found[name] != shape:
-            raise CheckpointError(f"{where}: {name} has shape {list(found[name])}; config.json implies {list(shape)}")
+        if found[name].shape != shape:
+            given = list(found[name].shape)
+            raise CheckpointError(f"{where}: {own_name(name)} has shape {given}; the settings imply {list(shape)}")
 
 
 def export(model: Model) -> dict[str, Tensor]:

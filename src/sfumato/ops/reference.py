@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfumato.ops.types import NOT_FINITE, Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
-from sfumato.quant import Role, Weight, unpack
+from sfumato.quant import Mixed, Role, Weight, unpack
 
 First = TypeVar("First")
 Second = TypeVar("Second")
@@ -25,6 +25,7 @@ class Ops:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.device, self.dtype, self.eps = device, dtype, eps
+        self.cache_dtype = dtype
         self.fallbacks: list[str] = []  # ops whose kernel was replaced by its twin here
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
@@ -43,6 +44,8 @@ class Ops:
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
         """[R, in] -> [R, out]"""
+        if isinstance(weight, Mixed):
+            return torch.cat([self.linear(x, part) for part in weight.parts], dim=-1)
         x = self._plain(x)
         if isinstance(weight, Tensor):
             return F.linear(x, weight)

@@ -1,23 +1,47 @@
 """Weights that stay packed in memory, and the block formats they are packed in."""
 
-from sfumato.quant.formats import BLOCK, FP8, FP8_MAX, Blocks, Scaled, pack, take
+from sfumato.quant.decode import FP8
+from sfumato.quant.formats import FORMATS, bytes_a_value
+from sfumato.quant.mixes import MIXES, format_in_mix
 from sfumato.quant.packed import Index, Packed, Weight, unpack
 from sfumato.quant.recipes import RECIPES, Recipe, Role, recipe_named
+from sfumato.quant.weights import (
+    FP8_MAX,
+    Blocks,
+    Mixed,
+    Scaled,
+    concatenate,
+    format_of,
+    is_finite,
+    moved,
+    pack,
+    stack,
+    take,
+)
 
 __all__ = [
-    "BLOCK",
+    "FORMATS",
     "FP8",
     "FP8_MAX",
+    "MIXES",
     "RECIPES",
     "Blocks",
     "Index",
+    "Mixed",
     "Packed",
     "Recipe",
     "Role",
     "Scaled",
     "Weight",
+    "bytes_a_value",
+    "concatenate",
+    "format_in_mix",
+    "format_of",
+    "is_finite",
+    "moved",
     "pack",
     "recipe_named",
+    "stack",
     "take",
     "unpack",
 ]

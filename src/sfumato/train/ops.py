@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sfumato.ops import Heads, Operand, Ops, Reader, Routes
 from sfumato.ops.reference import gated, split_heads
-from sfumato.quant import Weight
+from sfumato.quant import Role, Weight, unpack
 
 Result = TypeVar("Result")
 
@@ -30,6 +30,9 @@ class TrainingOps(Ops):
         self.imbalances: list[Tensor] = []  # one for each call of `route`; the objective empties it
         self._reference = Ops(device, torch.float32, eps)
         self._kernels: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def prepare(self, weight: Weight, role: Role) -> Weight:
+        return unpack(weight, torch.float32)
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
         return _linear(self._narrow(x), weight)

@@ -43,6 +43,8 @@ class CpuOps(Ops):
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
+        if isinstance(weight, Blocks) and weight.format in ("bf16", "f16"):
+            weight = weight.unpack(slice(None))
         if isinstance(weight, Tensor):
             # A file may leave a tensor at any address, and loads that straddle cache lines are slow.
             return weight.contiguous() if weight.data_ptr() % 32 == 0 else weight.clone().contiguous()

@@ -29,6 +29,8 @@ class TritonOps(Ops):
         self.capturable = False  # several twins read from the device
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
+        if isinstance(weight, Blocks) and weight.format in ("bf16", "f16"):
+            return weight.unpack(slice(None)).to(self.dtype)
         return Panels.of(weight) if isinstance(weight, Blocks) else weight
 
     def both(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:

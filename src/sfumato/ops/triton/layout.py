@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfumato.quant import BLOCK, Blocks, Index, Packed
+from sfumato.quant import Blocks, Index, Packed
 
+BLOCK = 32
 _BITS = {"q4_0": 4, "q8_0": 8}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from sfumato.checkpoint import Checkpoint, write_checkpoint, write_whole
+from sfumato.checkpoint import open_checkpoint, write_checkpoint, write_whole
 from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig
 from sfumato.errors import CheckpointError
 from sfumato.evals.tasks import counting, puzzles
@@ -98,7 +98,7 @@ def _seed_puzzles(count: int, workers: int) -> list[puzzles.Puzzle]:
 
 
 def _take_weights(model: Model, folder: Path) -> None:
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     if checkpoint.config != CONFIG:
         raise CheckpointError(f"{folder} does not have mini's shape")
     model.load_state_dict(load_model(checkpoint, model.ops, {}).state_dict())

@@ -6,47 +6,56 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
+import tokenizers
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
+from sfumato.checkpoint.base import Checkpoint, Stored
 from sfumato.checkpoint.settings import Json, config_from_json, sampler_from_json
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError, OptionError
+from sfumato.quant import Weight, is_finite
 
 Parsed = TypeVar("Parsed")
 VISION = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
 MAX_JSON_BYTES = 64 << 20
 
 
-class Checkpoint:
-    """Opening one reads only settings and headers. Vision tensors are left out."""
-
+class Folder(Checkpoint):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.path = folder
         self.config = read_config(folder / "config.json")
         settings = folder / "generation_config.json"
         self.sampler, self.stop_ids = (
             _read_json(settings, sampler_from_json) if settings.exists() else sampler_from_json({})
         )
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.tensors = {}
         self._files: dict[str, Path] = {}
         for path in self._shards():
             self._list(path)
 
-    def read(self, name: str, device: torch.device) -> Tensor:
+    def read(self, name: str) -> Weight:
         # The file is opened anew each time, so that the pages of what has been packed do not stay resident.
         with _opened(self._files[name]) as file:
-            tensor = file.get_tensor(name).to(device, copy=True)
-        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            tensor = file.get_tensor(name).clone()
+        if not is_finite(tensor):
             raise CheckpointError(f"{self._files[name]} is damaged: {name} holds NaN or infinity")
         return tensor
 
+    def tokenizer(self) -> tokenizers.Tokenizer | None:
+        path = self.path / "tokenizer.json"
+        if not path.exists():
+            return None
+        try:
+            content = path.read_bytes()
+            return tokenizers.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+        except Exception as error:  # the library raises nothing more specific
+            raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
+
     def _shards(self) -> list[Path]:
-        index, single = self.folder / "model.safetensors.index.json", self.folder / "model.safetensors"
+        index, single = self.path / "model.safetensors.index.json", self.path / "model.safetensors"
         if single.exists() or not index.exists():
             return [single]
-        return [self.folder / name for name in _read_json(index, _shard_names)]
+        return [self.path / name for name in _read_json(index, _shard_names)]
 
     def _list(self, path: Path) -> None:
         with _opened(path) as file:
@@ -58,7 +67,8 @@ class Checkpoint:
                     raise CheckpointError(f"{name} is in both {self._files[name]} and {path.name}")
                 if header.get_dtype() not in ("BF16", "F16", "F32", "F64"):
                     raise CheckpointError(f"{path}: {name} is stored as {header.get_dtype()}, which cannot be read yet")
-                self.shapes[name], self._files[name] = tuple(header.get_shape()), path
+                self.tensors[name] = Stored(tuple(header.get_shape()), header.get_dtype().lower())
+                self._files[name] = path
 
 
 def read_config(path: Path) -> ModelConfig:
