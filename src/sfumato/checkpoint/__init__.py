@@ -1,7 +1,7 @@
 """Find, read and write models. The format is a Hugging Face folder; nothing in one is ever run or unpickled."""
 
 from sfumato.checkpoint.base import Checkpoint, Stored
-from sfumato.checkpoint.find import MINI, REAL_MODEL, find, open_checkpoint
+from sfumato.checkpoint.find import MINI, REAL_MODEL, find, is_mini, open_checkpoint
 from sfumato.checkpoint.settings import config_from_json, config_to_json
 from sfumato.checkpoint.write import write_checkpoint, write_whole
 
@@ -13,6 +13,7 @@ __all__ = [
     "config_from_json",
     "config_to_json",
     "find",
+    "is_mini",
     "open_checkpoint",
     "write_checkpoint",
     "write_whole",

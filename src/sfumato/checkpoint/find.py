@@ -18,11 +18,22 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILES = ["config.json", "generation_config.json", "tokenizer.json", "model*.safetensors*"]
 
 
+Approve = Callable[[ModelConfig, int | None], object]
+
+
 def open_checkpoint(path: Path) -> Checkpoint:
-    return Folder(path)
+    if path.is_dir():
+        return Folder(path)
+    from sfumato.checkpoint.gguf import GgufFile
+
+    return GgufFile(path)
 
 
-def find(model: str | os.PathLike[str] | None, approve: Callable[[ModelConfig], None]) -> Path:
+def is_mini(path: Path) -> bool:
+    return path == MINI
+
+
+def find(model: str | os.PathLike[str] | None, approve: Approve) -> Path:
     """`approve` sees a repository's shape before its weights are downloaded, and may refuse it by raising."""
     if model is None:
         print(f"sfumato: using mini, a tiny demonstration model. The real one: --model {REAL_MODEL}", file=sys.stderr)
@@ -32,9 +43,12 @@ def find(model: str | os.PathLike[str] | None, approve: Callable[[ModelConfig], 
         raise CheckpointError(f"model must be a folder, a repository (owner/name) or 'mini', not {model!r:.40}")
     name = os.path.expanduser(model)
     if os.path.isdir(name):
-        return Path(name)
-    if name.lower().endswith(".gguf") or re.fullmatch(rf"{_REPOSITORY.pattern}:\w+", name):
-        raise CheckpointError(f"{name}: GGUF files cannot be read yet; give a Hugging Face folder or repository")
+        files = [] if os.path.exists(f"{name}/config.json") else list(Path(name).glob("*.gguf"))
+        return files[0] if len(files) == 1 else Path(name)
+    if os.path.isfile(name):
+        with open(name, "rb") as file:
+            if name.lower().endswith(".gguf") or file.read(4) == b"GGUF":
+                return Path(name)
     if os.path.exists(name):
         raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")
     if isinstance(model, str) and _REPOSITORY.fullmatch(name) and not os.path.isdir(os.path.dirname(name)):
@@ -42,11 +56,11 @@ def find(model: str | os.PathLike[str] | None, approve: Callable[[ModelConfig], 
     raise CheckpointError(f"no such model folder: {name}")
 
 
-def _download(repository: str, approve: Callable[[ModelConfig], None]) -> Path:
+def _download(repository: str, approve: Approve) -> Path:
     import huggingface_hub as hub
 
     try:
-        approve(read_config(Path(hub.hf_hub_download(repository, "config.json"))))
+        approve(read_config(Path(hub.hf_hub_download(repository, "config.json"))), None)
         return Path(hub.snapshot_download(repository, allow_patterns=_FILES))
     except SfumatoError:
         raise
