@@ -24,8 +24,7 @@ from sfumato.evals.synthetic import real_shape
 from sfumato.model import build
 from sfumato.ops.triton.backend import TritonOps
 from sfumato.ops.triton.card import Card
-from sfumato.quant import FP8, Blocks, Scaled, recipe_named
-from sfumato.quant.formats import BLOCK_BYTES
+from sfumato.quant import FORMATS, FP8, Blocks, Scaled, recipe_named
 
 META = torch.device("meta")
 CARDS = {86: (82, 99 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}  # processors, shared
@@ -65,7 +64,7 @@ def meta_weight(shape, format):
         return torch.empty(shape, device=META, dtype=torch.bfloat16)
     if format == "fp8":
         return Scaled(torch.empty(shape, device=META, dtype=FP8), torch.empty(*shape[:-1], 1, device=META))
-    blocks = *shape[:-1], shape[-1] // 32, BLOCK_BYTES[format]
+    blocks = *shape[:-1], shape[-1] // 32, FORMATS[format].bytes
     return Blocks(format, torch.empty(blocks, device=META, dtype=torch.uint8))
 
 

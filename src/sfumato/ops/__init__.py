@@ -1,11 +1,13 @@
 """The model's arithmetic, three times over: in PyTorch (`reference`), in C++ (`cpu`) and in Triton (`triton`)."""
 
 from sfumato.ops.choose import BACKENDS, choose_device, choose_dtype, choose_ops
+from sfumato.ops.formats import Formats
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
 
 __all__ = [
     "BACKENDS",
+    "Formats",
     "Heads",
     "Operand",
     "Ops",

@@ -5,19 +5,22 @@ The tests run it, and so does loading on a GPU. The twin always computes in floa
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sfumato.config import AttentionConfig, ModelConfig
+from sfumato.ops.formats import UNPACKED, Formats, block_of, named, occurring
 from sfumato.ops.random import random_embedding, random_matrix, skewed_routes
 from sfumato.ops.reference import Ops, rms_norm
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader
-from sfumato.quant import Recipe, Role, Weight, unpack
+from sfumato.quant import Mixed, Role, Weight, unpack
 
 PAGE = 64
 EXACT, ROUNDED, FP8_ROUNDED = 2e-4, 2.5e-2, 0.12  # tolerances: float32; 16 bits or int8 activations; FP8 activations
+HALF_CACHE = 3e-3  # float32 arithmetic on keys and values that are held in float16
 
 
 class Case(NamedTuple):
@@ -40,7 +43,9 @@ def run_case(case: Case, ops: Ops) -> Result:
         lines = str(failure).strip().splitlines() or [""]
         return Result(math.nan, f"failed ({type(failure).__name__}: {lines[-1][:200]})")
     error, output = (value.item() for value in torch.stack(errors).max(0))
-    return Result(error, None if error <= case.tolerance else f"is off by {error:.2g} ({case.label}, output {output})")
+    narrow_cache = case.op in ("store", "attend") and ops.cache_dtype != ops.dtype
+    tolerance = max(case.tolerance, HALF_CACHE * narrow_cache)
+    return Result(error, None if error <= tolerance else f"is off by {error:.2g} ({case.label}, output {output})")
 
 
 def _error(ours: Operand, theirs: Operand) -> Tensor:
@@ -48,9 +53,17 @@ def _error(ours: Operand, theirs: Operand) -> Tensor:
     return ((a - b).norm(dim=1) / b.norm(dim=1).clamp(min=1e-20)).max()
 
 
+def _label(what: str, *formats: str | None) -> str:
+    return ", ".join([what, *filter(None, dict.fromkeys(formats))])
+
+
 class _Unprepared(NamedTuple):
     weight: Weight
     role: Role
+
+
+class _Stacked(NamedTuple):
+    parts: list[_Unprepared]
 
 
 class _Normed(NamedTuple):
@@ -66,6 +79,10 @@ def _on(ops: Ops, value: Any) -> Any:
         return ops.prepare(_on(ops, value.weight), value.role)
     if isinstance(value, _Normed):
         return ops.norm(_on(ops, value.x), _on(ops, value.reader))
+    if isinstance(value, _Stacked):
+        return Mixed(tuple(_on(ops, value.parts)))
+    if isinstance(value, Pages):
+        return value._replace(keys=value.keys.to(ops.cache_dtype), values=value.values.to(ops.cache_dtype))
     if isinstance(value, tuple | list):
         items = [_on(ops, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items
@@ -75,7 +92,7 @@ def _on(ops: Ops, value: Any) -> Any:
 
 def cases_for(
     config: ModelConfig,
-    recipe: Recipe,
+    formats: Formats,
     device: torch.device,
     dtype: torch.dtype,
     rows: Sequence[int] = (),
@@ -85,56 +102,74 @@ def cases_for(
 
     `rows` are the sizes of pass to try. By default: a canvas, and on a GPU two prompts, which get other kernels.
     """
-    maker = _Maker(config, recipe, device, dtype)
+    maker = _Maker(config, formats, device, dtype)
     for count in rows or ([config.canvas, 500, 1001] if device.type == "cuda" else [config.canvas]):
         yield from maker.norms(count)
         yield from maker.products(count)
         yield maker.route(count)
         for kind in dict.fromkeys(config.layers):
             yield from maker.attention(kind, count, requests)
-    yield from maker.predictions()
+    for format in maker.choices("embedding", config.hidden):
+        yield from maker.predictions(format)
     yield maker.accept()
 
 
 class _Maker:
-    def __init__(self, config: ModelConfig, recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
-        self.config, self.recipe, self.device, self.dtype = config, recipe, device, dtype
+    def __init__(self, config: ModelConfig, formats: Formats, device: torch.device, dtype: torch.dtype) -> None:
+        self.config, self.formats, self.device, self.dtype = config, formats, device, dtype
         self.generator = torch.Generator(device).manual_seed(0)
+
+    def choices(self, role: Role, width: int, down: bool = False) -> Sequence[str | None]:
+        return occurring(self.formats, role, width, down) or [None]
 
     def norms(self, rows: int) -> Iterator[Case]:
         hidden, top_k = self.config.hidden, self.config.top_k
         x, branch, sparse = self._normal(rows, hidden), self._normal(rows, hidden), self._normal(rows, top_k, hidden)
         gains, scalar = [self._gain(hidden) for _ in range(3)], self._gain(1)
-        roles: list[Role | None] = ["dense", "experts", None]
-        dense, experts, plain = (Reader(self._gain(hidden), self._matrix(role, 32, 32)) for role in roles)
+        formats = self._coarsest("dense"), self._coarsest("experts"), None
+        dense, experts, plain = (Reader(self._gain(hidden), self._reader(format)) for format in formats)
 
         def add(ops: Ops) -> list[Operand]:
             stream, outs = ops.add_and_norm(*_on(ops, (x, branch, gains[0], [dense, experts, plain])))
             return [stream, *outs]
 
-        yield self._case("add_and_norm", f"{rows} rows", add, "dense", "experts")
-        for reader, role in ((dense, roles[0]), (plain, None)):
-            yield self._simple("norm", f"{rows} rows", (x, reader), role)
-            yield self._simple("merge_and_norm", f"{rows} rows", (x, branch, sparse, gains, scalar, reader), role)
+        yield self._case("add_and_norm", f"{rows} rows", add, *formats)
+        for reader, format in ((dense, formats[0]), (plain, None)):
+            yield self._simple("norm", f"{rows} rows", (x, reader), format)
+            yield self._simple("merge_and_norm", f"{rows} rows", (x, branch, sparse, gains, scalar, reader), format)
 
     def products(self, rows: int) -> Iterator[Case]:
         config, hidden = self.config, self.config.hidden
         for kind in dict.fromkeys(config.layers):
             for out, width in ((sum(kind.widths), hidden), (hidden, kind.widths[0])):
-                inputs = self._operand("dense", rows, width), self._matrix("dense", out, width)
-                yield self._simple("linear", f"{rows} x {width} -> {out}", inputs, "dense")
-        weights = self._matrix("dense", 2 * config.mlp_width, hidden), self._matrix("dense", hidden, config.mlp_width)
-        yield self._simple("mlp", f"{rows} rows", (self._operand("dense", rows, hidden), *weights), "dense")
+                for format in self.choices("dense", width):
+                    inputs = self._operand(format, rows, width), self._matrix("dense", format, out, width)
+                    yield self._simple("linear", _label(f"{rows} x {width} -> {out}", format), inputs, format)
+        # A file may give values more bits than queries and keys.
+        (usual, *finer), (*above, values) = self.choices("dense", hidden), config.sliding.widths
+        for format in finer:
+            parts = [self._matrix("dense", f, out, hidden) for f, out in ((usual, sum(above)), (format, values))]
+            stacked = self._operand(None, rows, hidden), _Stacked(parts)
+            yield self._simple("linear", _label(f"{rows} rows, stacked", usual, format), stacked, usual, format)
 
-        x, experts = self._operand("experts", rows, hidden), config.experts
-        gate_up = self._matrix("experts", experts, 2 * config.expert_width, hidden)
-        down = self._matrix("experts", experts, hidden, config.expert_width)
+        for pair in self._pairs("dense", config.mlp_width):
+            x, weights = self._operand(pair[0], rows, hidden), self._mlp("dense", pair, config.mlp_width)
+            yield self._simple("mlp", _label(f"{rows} rows", *pair), (x, *weights), *pair)
+        for pair in self._pairs("experts", config.expert_width):
+            yield self._experts(rows, pair)
+
+    def _experts(self, rows: int, pair: tuple[str | None, str | None]) -> Case:
+        config, experts = self.config, self.config.experts
+        x, weights = (
+            self._operand(pair[0], rows, config.hidden),
+            self._mlp("experts", pair, config.expert_width, experts),
+        )
         routes = skewed_routes(rows, experts, config.top_k, experts * 2 // 3, self.generator)
 
         def call(ops: Ops) -> list[Operand]:
-            return [ops.experts(*_on(ops, (x, routes, gate_up, down))).float().sum(1)]
+            return [ops.experts(*_on(ops, (x, routes, *weights))).float().sum(1)]
 
-        yield self._case("experts", f"{rows} rows", call, "experts")
+        return self._case("experts", _label(f"{rows} rows", *pair), call, *pair)
 
     def route(self, rows: int) -> Case:
         experts, hidden, top_k = self.config.experts, self.config.hidden, self.config.top_k
@@ -155,8 +190,8 @@ class _Maker:
         return Case("route", f"{rows} rows", call, EXACT)
 
     def attention(self, kind: AttentionConfig, tokens: int, requests: int) -> Iterator[Case]:
-        rows = tokens * requests
-        size, reader = kind.head_size, self._matrix("dense", 32, 32)
+        rows, format = tokens * requests, self._coarsest("dense")
+        size, reader = kind.head_size, self._reader(format)
         projected, angles = self._normal(rows, sum(kind.widths)), self._normal(rows, size // 2).float()
         heads = Heads(kind.heads, kind.kv_heads, self._gain(size), self._gain(size), angles.cos(), angles.sin())
         queries = self._normal(rows, kind.heads, size) * (2 * size**-0.5)
@@ -165,20 +200,20 @@ class _Maker:
             pages = self._pages(kind, tokens, [length + 29 * i for i in range(requests)])
 
             def store(ops: Ops, pages: Pages = pages) -> list[Operand]:
-                keys, values = (t.to(ops.dtype, copy=True) for t in pages[:2])
+                keys, values = (t.to(ops.cache_dtype, copy=True) for t in pages[:2])
                 stored = ops.store(*_on(ops, (projected, heads, pages._replace(keys=keys, values=values))))
                 return [stored, *(t.flatten(0, 1).nan_to_num(7) for t in (keys, values))]
 
             yield self._case("store", label, store)
             for causal in (False, True) if tokens <= self.config.canvas else (True,):
-                yield self._simple("attend", label + ", causal" * causal, (queries, pages, causal, reader), "dense")
+                yield self._simple("attend", label + ", causal" * causal, (queries, pages, causal, reader), format)
 
-    def predictions(self) -> Iterator[Case]:
+    def predictions(self, format: str | None) -> Iterator[Case]:
         config, rows = self.config, self.config.canvas
-        embedding = random_embedding(
-            config.vocab, config.hidden, self.recipe.get("embedding"), self.dtype, self.generator
-        )
-        targets = unpack(embedding, torch.float32, self._integers(config.vocab, rows))
+        embedding = random_embedding(config.vocab, config.hidden, format, self.dtype, self.generator)
+        ids = self._integers(config.vocab, rows)
+        yield self._simple("embed", _label(f"{rows} ids", format), (ids, _Unprepared(embedding, "embedding")), format)
+        targets = unpack(embedding, torch.float32, ids)
         temperature, uniform = 0.4 + 0.4 * self._uniform(rows), self._uniform(rows)
         for label, lowest in (("peaked", 25), ("peaked and flat", 0)):
             hidden = (targets * torch.linspace(lowest, 30, rows, device=self.device)[:, None]).to(self.dtype)
@@ -194,7 +229,7 @@ class _Maker:
                 likeliest = p.gather(1, best[:, None])[:, 0] / p.amax(1)
                 return [1 + miss[:, None], likeliest[:, None], 1 + entropy[:, None], expected]
 
-            yield Case("predict", label, call, ROUNDED)
+            yield Case("predict", _label(label, format), call, ROUNDED)
 
     def accept(self) -> Case:
         shape = 4, self.config.canvas
@@ -212,16 +247,15 @@ class _Maker:
 
         return Case("accept", "four requests", call, 0)
 
-    def _simple(self, op: str, label: str, inputs: tuple[Any, ...], role: Role | None) -> Case:
+    def _simple(self, op: str, label: str, inputs: tuple[Any, ...], *formats: str | None) -> Case:
         def call(ops: Ops) -> Sequence[Operand]:
             result = getattr(ops, op)(*_on(ops, inputs))
             return result if isinstance(result, tuple) else [result]
 
-        return self._case(op, label, call, role)
+        return self._case(op, label, call, *formats)
 
-    def _case(self, op: str, label: str, call: Callable[[Ops], Sequence[Operand]], *roles: Role | None) -> Case:
-        formats = {self.recipe[role] for role in roles if role in self.recipe}
-        rounded = formats or self.dtype != torch.float32
+    def _case(self, op: str, label: str, call: Callable[[Ops], Sequence[Operand]], *formats: str | None) -> Case:
+        rounded = set(formats) - {None, *UNPACKED} or self.dtype != torch.float32
         return Case(op, label, call, FP8_ROUNDED if "fp8" in formats else ROUNDED if rounded else EXACT)
 
     def _pages(self, kind: AttentionConfig, tokens: int, lengths: list[int]) -> Pages:
@@ -236,13 +270,30 @@ class _Maker:
         held = torch.tensor(lengths, dtype=torch.int32, device=self.device)
         return Pages(storage[0], storage[1], table.int(), held, kind.window)
 
-    def _matrix(self, role: Role | None, *shape: int) -> Any:
-        return _Unprepared(random_matrix(shape, self.recipe.get(role), self.dtype, self.generator), role or "dense")
+    def _pairs(self, role: Role, width: int) -> Iterator[tuple[str | None, str | None]]:
+        """Formats for an MLP's two matrices: as few pairs as hold every one."""
+        first, second = self.choices(role, self.config.hidden), self.choices(role, width, down=True)
+        return islice(zip(cycle(first), cycle(second)), max(len(first), len(second)))
 
-    def _operand(self, role: Role, rows: int, width: int) -> _Normed:
+    def _coarsest(self, role: Role) -> str | None:
+        """The role's format whose input is rounded most."""
+        names = named(self.formats, role)
+        return "fp8" if "fp8" in names else next(iter(names), None)
+
+    def _matrix(self, role: Role, format: str | None, *shape: int) -> Any:
+        return _Unprepared(random_matrix(shape, format, self.dtype, self.generator), role)
+
+    def _mlp(self, role: Role, pair: tuple[str | None, str | None], width: int, *stack: int) -> list[Any]:
+        shapes = (2 * width, self.config.hidden), (self.config.hidden, width)
+        return [self._matrix(role, format, *stack, *shape) for format, shape in zip(pair, shapes, strict=True)]
+
+    def _reader(self, format: str | None) -> Any:
+        return self._matrix("dense", format, 32, max(32, block_of(format)))
+
+    def _operand(self, format: str | None, rows: int, width: int) -> _Normed:
         gain = self._gain(width)
         gain[width // 3] *= 4  # Gemma's activations have outliers
-        return _Normed(self._normal(rows, width), Reader(gain, self._matrix(role, 32, 32)))
+        return _Normed(self._normal(rows, width), Reader(gain, self._reader(format)))
 
     def _normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.device).to(self.dtype)

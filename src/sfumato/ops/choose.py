@@ -6,8 +6,8 @@ import torch
 
 from sfumato.config import ModelConfig
 from sfumato.errors import FallbackWarning, OptionError
+from sfumato.ops.formats import Formats, any_quantised
 from sfumato.ops.reference import Ops
-from sfumato.quant import Recipe
 
 BACKENDS = ("reference", "cpu", "triton")
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -35,12 +35,14 @@ def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.
     return dtype
 
 
-def choose_ops(name: str | None, device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
+def choose_ops(
+    name: str | None, device: torch.device, dtype: torch.dtype, config: ModelConfig, formats: Formats
+) -> Ops:
     if name is not None and name not in BACKENDS:
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {name!r:.40}")
     wanted = name or ("cpu" if device.type == "cpu" else "triton")
     try:
-        return _start(wanted, device, dtype, config, recipe)
+        return _start(wanted, device, dtype, config, formats)
     except OptionError as error:
         if name is not None:
             raise
@@ -48,14 +50,14 @@ def choose_ops(name: str | None, device: torch.device, dtype: torch.dtype, confi
         return Ops(device, dtype, config.eps)
 
 
-def _start(name: str, device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
+def _start(name: str, device: torch.device, dtype: torch.dtype, config: ModelConfig, formats: Formats) -> Ops:
     """Back ends are imported only here, so that a missing one costs nothing. Each refuses with an OptionError."""
     if name == "cpu":
         from sfumato.ops.cpu import CpuOps
 
-        return CpuOps(device, dtype, config.eps)
+        return CpuOps(device, dtype, config.eps, half_cache=any_quantised(formats))
     if name == "triton":
         from sfumato.ops.triton import start
 
-        return start(device, dtype, config, recipe)
+        return start(device, dtype, config, formats)
     return Ops(device, dtype, config.eps)

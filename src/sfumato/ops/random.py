@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sfumato.ops.formats import UNPACKED
 from sfumato.ops.types import Routes
 from sfumato.quant import Weight, pack, take
 
@@ -14,7 +15,7 @@ def random_matrix(shape: tuple[int, ...], format: str | None, dtype: torch.dtype
     """Keeps its input's size. In a stack, a few experts are drawn and the rest are copies, each in its own memory."""
     drawn = (min(shape[0], _DISTINCT_EXPERTS), *shape[1:]) if len(shape) == 3 else shape
     values = torch.randn(drawn, generator=generator, device=generator.device).mul_(shape[-1] ** -0.5)
-    weight = pack(values, format) if format else values.to(dtype)
+    weight = _stored(values, format, dtype)
     return take(weight, torch.arange(shape[0], device=values.device) % drawn[0]) if len(shape) == 3 else weight
 
 
@@ -30,7 +31,14 @@ def random_embedding(
     values = torch.empty(vocab, hidden, dtype=dtype, device=device)
     for members in values.split(len(families)):
         members.normal_(0, (0.1 / hidden) ** 0.5, generator=generator).add_(families[: len(members)])
-    return pack(values, format) if format else values
+    return _stored(values, format, dtype)
+
+
+def _stored(values: Tensor, format: str | None, dtype: torch.dtype) -> Weight:
+    """As loading leaves it: 16-bit values are converted to `dtype`, unless that would widen them."""
+    if format is None or format in ("f32", "f64") or (format in UNPACKED and dtype.itemsize == 2):
+        return values.to(dtype)
+    return pack(values, format)
 
 
 def skewed_routes(rows: int, experts: int, top_k: int, hit: int, generator: torch.Generator) -> Routes:

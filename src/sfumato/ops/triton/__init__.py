@@ -10,13 +10,13 @@ import torch
 from sfumato.config import ModelConfig
 from sfumato.errors import FallbackWarning, OptionError
 from sfumato.ops.cases import cases_for, run_case
+from sfumato.ops.formats import Formats
 from sfumato.ops.reference import Ops
-from sfumato.quant import Recipe
 
 _PATIENCE_SECONDS = 10
 
 
-def start(device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe: Recipe) -> Ops:
+def start(device: torch.device, dtype: torch.dtype, config: ModelConfig, formats: Formats) -> Ops:
     _require_triton(device, dtype)
     from sfumato.ops.triton.backend import TritonOps
     from sfumato.ops.triton.card import Card
@@ -25,7 +25,7 @@ def start(device: torch.device, dtype: torch.dtype, config: ModelConfig, recipe:
     ops.card.poison = True
     started, told = time.monotonic(), device.type != "cuda"
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        for case in cases_for(config, recipe, device, dtype):
+        for case in cases_for(config, formats, device, dtype):
             if case.op not in ops.fallbacks and (problem := run_case(case, ops).problem):
                 warnings.warn(f"{case.op} runs in plain PyTorch, slowly: its kernel {problem}", FallbackWarning, 4)
                 ops.fall_back(case.op)
