@@ -1,8 +1,13 @@
-"""Write a Hugging Face folder that both sfumato and transformers load."""
+"""Write files whole or not at all, and Hugging Face folders that both sfumato and transformers load."""
 
 import json
 import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from safetensors.torch import save
@@ -30,17 +35,32 @@ def write_checkpoint(
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A crash leaves the old file or the new one. An error or Ctrl-C leaves the old one and nothing else."""
+    partial = path.with_name(f"{path.name:.48}.{secrets.token_hex(4)}.partial")  # two writers must not share one
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content)
+        with partial.open("xb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def check_room(path: Path, size: int) -> None:
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if size > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(f"{path} needs {size / 1e9:,.2f} GB, but {folder} has {free / 1e9:,.2f} GB free")
 
 
 def _blind_vision_tower(hidden: int, width: int) -> dict[str, Tensor]:

@@ -1,0 +1,152 @@
+"""Translate between GGUF's tokenizer keys and a tokenizer.
+
+The keys hold only the tokens, their types and the merges. The name `gemma4` stands for all the rest. A tokenizer of
+another design travels whole, as JSON, in a key that the format has for the purpose.
+"""
+
+import json
+import re
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from sfumato.checkpoint.gguf.header import Keys
+from sfumato.checkpoint.settings import STOP_IDS
+from sfumato.config import check_integer
+from sfumato.errors import OptionError
+
+# The released tokenizer's longest token has 31 characters, and 24 tokens are special.
+MAX_TOKEN, MAX_SPECIAL = 1024, 1 << 14
+
+_MODEL, _TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges"))
+_WHOLE = "tokenizer.huggingface.json"
+_STOP_IDS = "sfumato.stop_ids"  # the format has no key for a list of them
+_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
+_NAMED = {"bos": "<bos>", "eos": "<eos>", "unknown": "<unk>", "padding": "<pad>", "mask": "<mask>"}
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+# llama.cpp hides control tokens from its own parser of replies, so its converter gives these markers the other type.
+_PARSED = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+_SPACE = "\u0120"  # for a space inside a piece of a merge, since a space parts the two pieces
+_MOST_WITHOUT_MERGES = 1 << 16
+
+
+def stop_ids_from_keys(keys: Keys, vocab: int) -> frozenset[int]:
+    """The released files name only `<eos>`. A reply also ends with its turn, and where it awaits a tool's result."""
+    ids = [key for key in keys if key.startswith("tokenizer.ggml.") and key.endswith("_token_id")]
+    named = {key.split(".")[2]: check_integer(key, keys[key], 0, vocab - 1) for key in ids}
+    if _STOP_IDS in keys:
+        return frozenset(_list(keys, _STOP_IDS, int))
+    tokens = _list(keys, _TOKENS, str)
+    stops = [tokens.index(stop) for stop in _STOPS if stop in tokens] if tokens else STOP_IDS
+    return frozenset([*stops, *(named[key] for key in ("eos_token_id", "eot_token_id") if key in named)])
+
+
+def tokenizer_from_keys(keys: Keys, vocab: int) -> Tokenizer | None:
+    """It never adds a BOS, whatever `add_bos_token` says: the chat format writes that itself."""
+    model = keys.get(_MODEL, "gemma4" if _TOKENS in keys else "none")
+    if _WHOLE in keys:
+        return _from_json(keys[_WHOLE], vocab)
+    if model in ("none", "no_vocab"):
+        return None
+    if model != "gemma4":
+        raise OptionError(f"{_MODEL} is {model!r:.40}; only 'gemma4' can be read")
+    tokens, types = _list(keys, _TOKENS, str), _list(keys, _TYPES, int)
+    if not 0 < len(tokens) <= vocab or len(types) != len(tokens):
+        raise OptionError(f"it has {len(tokens):,} tokens and {len(types):,} token types for {vocab:,} embedding rows")
+    if len(longest := max(tokens, key=len)) > MAX_TOKEN:
+        raise OptionError(f"token {tokens.index(longest)} has {len(longest):,} characters; the limit is {MAX_TOKEN:,}")
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        raise OptionError(f"the token {next(t for n, t in enumerate(tokens) if ids[t] != n)!r:.40} appears twice")
+    special = [token for token, kind in zip(tokens, types, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
+    if len(special) > MAX_SPECIAL:
+        raise OptionError(f"it has {len(special):,} special tokens; the limit is {MAX_SPECIAL:,}")
+    if _MERGES not in keys and len(tokens) > _MOST_WITHOUT_MERGES:  # gguf-py leaves out a toy's empty list
+        raise OptionError(f"the key {_MERGES} is missing, so text would be cut into single letters")
+
+    unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
+    merges = _merges(_list(keys, _MERGES, str), ids)
+    tokenizer = Tokenizer(models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
+    return tokenizer
+
+
+def tokenizer_to_keys(tokenizer: Tokenizer | None, vocab: int, stop_ids: frozenset[int]) -> Keys:
+    keys: Keys = {_STOP_IDS: sorted(stop_ids), _MODEL: "none"}
+    if tokenizer is None:
+        return keys
+    _check_ids(tokenizer, vocab)
+    design = _design(tokenizer)
+    special = {token["content"] for token in design["added_tokens"] if token["special"]}
+    tokens = [tokenizer.id_to_token(index) for index in range(vocab)]
+    pairs = design["model"].get("merges", [])
+    named = {f"tokenizer.ggml.{name}_token_id": tokenizer.token_to_id(token) for name, token in _NAMED.items()}
+    keys |= {
+        _MODEL: "gemma4",
+        _TOKENS: [f"[PAD{index}]" if token is None else token for index, token in enumerate(tokens)],
+        "tokenizer.ggml.scores": [-1000.0] * vocab,  # the converter's placeholder
+        _TYPES: [_type_of(token, special) for token in tokens],
+        _MERGES: [f"{left.replace(' ', _SPACE)} {right.replace(' ', _SPACE)}" for left, right in pairs],
+        **{key: index for key, index in named.items() if index is not None},
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.add_bos_token": True,
+    }
+    try:
+        rebuilt = tokenizer_from_keys(keys, vocab)
+    except OptionError:
+        rebuilt = None
+    return keys if rebuilt is not None and _design(rebuilt) == design else keys | {_WHOLE: tokenizer.to_str()}
+
+
+def _merges(lines: list[str], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """Checked here because the library answers some bad merges with a panic, which it prints."""
+    merges = []
+    for line in lines:
+        left, _, right = line.partition(" ")
+        if _SPACE in line and left + right not in ids:
+            left, right = left.replace(_SPACE, " "), right.replace(_SPACE, " ")
+        if left + right not in ids or left not in ids or right not in ids:
+            raise OptionError(f"the merge {line!r:.60} does not join two tokens into a third")
+        merges.append((left, right))
+    return merges
+
+
+def _from_json(text: Any, vocab: int) -> Tokenizer:
+    try:
+        model = json.loads(text)["model"]
+        if model["type"] == "BPE":
+            _merges([line if isinstance(line, str) else " ".join(line) for line in model["merges"]], model["vocab"])
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise OptionError(f"{_WHOLE} is not a tokenizer: {str(error)!r:.120}") from None
+    _check_ids(tokenizer, vocab)
+    return tokenizer
+
+
+def _check_ids(tokenizer: Tokenizer, vocab: int) -> None:
+    if (last := max(tokenizer.get_vocab().values(), default=0)) >= vocab:
+        raise OptionError(f"the tokenizer has ids up to {last:,}, but the embedding has {vocab:,} rows")
+
+
+def _design(tokenizer: Tokenizer) -> dict[str, Any]:
+    """All that bears on ids and text as sfumato uses a tokenizer."""
+    whole = json.loads(tokenizer.to_str())
+    return {part: whole[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")}
+
+
+def _type_of(token: str | None, special: set[str]) -> int:
+    if token is None:
+        return _UNUSED
+    if token in special:
+        return _USER_DEFINED if token in _PARSED else _CONTROL
+    return _BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else _NORMAL
+
+
+def _list(keys: Keys, key: str, kind: type) -> list[Any]:
+    values = keys.get(key, [])
+    if not isinstance(values, list) or (values and type(values[0]) is not kind):  # an array has one type throughout
+        raise OptionError(f"{key} must be a list of {'strings' if kind is str else 'whole numbers'}")
+    return values
