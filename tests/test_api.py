@@ -85,7 +85,7 @@ def test_nan_is_an_error_and_not_text(tiny, backend):
         ([1, -1], {}, "-1"), ([512], {}, "512"), ([1.5], {}, "1.5"), (["Hi"], {}, "Hi"),
         ([1], {"think": True}, "think"),
         ("Hi", {"max_tokens": 0}, "max_tokens"), ("Hi", {"max_tokens": 1.5}, "max_tokens"),
-        ("Hi", {"steps": 0}, "steps"),
+        ("Hi", {"steps": 0}, "steps"), ("Hi", {"progress": True}, "progress"),
         ("Hi", {"seed": "x"}, "seed"), ("Hi", {"stop": ""}, "stop"), ("Hi", {"stop": 3}, "stop"),
         ("Hi", {"t_min": 0.9}, "t_min"), ("Hi", {"t_max": float("nan")}, "t_max"), ("Hi", {"mode": "x"}, "mode"),
         ("Hi", {"entropy_bound": -1}, "entropy_bound"), ("Hi", {"max_token": 5}, "max_token"),

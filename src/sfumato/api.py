@@ -4,29 +4,31 @@ import asyncio
 import os
 import secrets
 import warnings
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfumato import text
-from sfumato.checkpoint import Checkpoint, find, open_checkpoint
-from sfumato.config import ModelConfig, SamplerConfig, check_integer
+from sfumato.checkpoint import Checkpoint
+from sfumato.config import SamplerConfig, check_integer
 from sfumato.engine.events import Event, Finished, Reply
-from sfumato.engine.memory import check_fit
+from sfumato.engine.loader import Loader
+from sfumato.engine.memory import AGENT_CONTEXT, Plan
 from sfumato.engine.request import Request
 from sfumato.engine.runner import Runner
 from sfumato.engine.scheduler import Scheduler
 from sfumato.errors import CheckpointError, ContextError, FallbackWarning, OptionError, PromptError
-from sfumato.model import load_model
-from sfumato.ops import choose_device, choose_dtype, choose_ops
-from sfumato.quant import recipe_named
+from sfumato.model import Progress, load_model
+from sfumato.text.messages import read_turns, refuse_placeholders
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int]
-DEFAULT_CONTEXT = 65_536
+_CHARACTERS_A_TOKEN = 6  # more than prose or code has
+_PIECE = 1 << 16
 
 
 def load(
@@ -39,36 +41,34 @@ def load(
     threads: int | None = None,
     quantize: str | None = None,
 ) -> "LLM":
-    """Load a folder, a Hugging Face repository or `mini`, on the fastest back end that works. See docs/api.md."""
+    """Load a folder, a GGUF file, a repository or `mini`, on the fastest back end that works. See docs/api.md."""
     if adapter is not None:
         raise OptionError("adapters cannot be loaded yet")
-    if model in (None, "mini") and device is None and backend != "triton":
-        device = "cpu"  # it answers there before a GPU has woken up
-    where = choose_device(device, backend)
-    number_type, recipe = choose_dtype(dtype, where), recipe_named(quantize)
-    if threads is not None:
-        torch.set_num_threads(check_integer("threads", threads, 1, 1024))
+    return load_with(Loader(model, device, dtype, backend, context, threads, quantize))
 
-    def context_for(config: ModelConfig) -> int:
-        if context is None:
-            return min(DEFAULT_CONTEXT, config.max_context)
-        return check_integer("context", context, 2, config.max_context)
 
-    def approve(config: ModelConfig) -> None:
-        check_fit(config, context_for(config), where, number_type, recipe)
-
-    checkpoint = open_checkpoint(find(model, approve))
-    approve(checkpoint.config)
+def load_with(
+    loader: Loader, planned: Callable[[Checkpoint, Plan], None] | None = None, progress: Progress | None = None
+) -> "LLM":
+    """`planned` sees the plan before any weight is read. Without it, the plan's bad news comes as warnings."""
+    checkpoint = loader.open()
+    ops, plan = loader.start(checkpoint)
+    if planned:
+        planned(checkpoint, plan)
+    elif plan.hosted:
+        warnings.warn(plan.cost, FallbackWarning, stacklevel=3)
+    if loader.context is None and plan.context < (wanted := min(AGENT_CONTEXT, plan.config.max_context)):
+        message = f"there is memory for a context of only {plan.context:,} tokens, not {wanted:,}"
+        warnings.warn(message, FallbackWarning, stacklevel=3)
     tokenizer = _tokenizer_of(checkpoint)
-    ops = choose_ops(backend, where, number_type, checkpoint.config, recipe)
-    runner = Runner(load_model(checkpoint, ops, recipe), context_for(checkpoint.config))
+    runner = Runner(load_model(checkpoint, ops, loader.recipe, plan.hosted, progress), plan.context)
     return LLM(runner, tokenizer, checkpoint.sampler, checkpoint.stop_ids)
 
 
 def _tokenizer_of(checkpoint: Checkpoint) -> text.Tokenizer | None:
     if (backend := checkpoint.tokenizer()) is None:
         message = f"{checkpoint.path} has no tokenizer: prompts and replies are token ids only"
-        warnings.warn(message, FallbackWarning, stacklevel=3)
+        warnings.warn(message, FallbackWarning, stacklevel=4)
         return None
     try:
         return text.Tokenizer(backend)
@@ -102,7 +102,7 @@ class LLM:
 
     def generate(self, prompt: Prompt, *args: Any, **options: Any) -> Reply:
         """Write a reply. The options are `max_tokens`, `seed`, `steps`, `stop`, `think`, `mode`, `tools`,
-        `entropy_bound`, `t_min`, `t_max`, `stability_threshold` and `confidence_threshold`."""
+        `progress`, `entropy_bound`, `t_min`, `t_max`, `stability_threshold` and `confidence_threshold`."""
         *_, last = self._scheduler.run(self._request(False, prompt, *args, **options))
         assert isinstance(last, Finished)
         return last.reply
@@ -166,12 +166,15 @@ class LLM:
         mode: str = "diffusion",
         *,
         tools: Messages | None = None,
+        progress: Progress | None = None,
         **settings: Any,
     ) -> Request:
         if unknown := settings.keys() - {field.name for field in fields(SamplerConfig)}:
             raise OptionError(f"there is no option {min(unknown)!r}")
         if mode != "diffusion":
             raise OptionError(f"mode must be 'diffusion', not {mode!r:.40}")
+        if progress is not None and not callable(progress):
+            raise OptionError(f"progress must be a function of (done, total), not {progress!r:.40}")
         given = {name: value for name, value in (settings | {"steps": steps}).items() if value is not None}
         sampler = replace(self._sampler, **given)
         seed = secrets.randbits(32) if seed is None else check_integer("seed", seed, -(2**63), 2**64 - 1)
@@ -184,16 +187,30 @@ class LLM:
         if max_tokens is not None:
             budget = min(budget, check_integer("max_tokens", max_tokens, 1, 2**63))
         parser = text.ReplyParser(self._tokenizer, ids, stops) if self._maybe_tokenizer or stops else None
-        return Request(ids, budget, seed, sampler, self._stop_ids, parser, drafts)
+        return Request(ids, budget, seed, sampler, self._stop_ids, parser, drafts, progress)
 
     def _ids_of(self, prompt: Any, think: bool, tools: Messages | None) -> list[int]:
         if not isinstance(think, bool):
             raise OptionError(f"think must be True or False, not {think!r:.40}")
         if isinstance(prompt, str) or (isinstance(prompt, Sequence) and any(isinstance(m, Mapping) for m in prompt)):
+            self._refuse_far_too_long([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
             return self.prompt_ids(prompt, think, tools)
         if think or tools:
             raise OptionError("think and tools are part of the chat format; a prompt of token ids is used as it is")
-        return self._checked(prompt, "prompt")
+        ids = self._checked(prompt, "prompt")
+        if self._maybe_tokenizer:
+            refuse_placeholders(self._maybe_tokenizer, ids)
+        return ids
+
+    def _refuse_far_too_long(self, messages: Any) -> None:
+        """Tokenising takes about 100 bytes a character, so a text that may be many contexts long is tried in pieces."""
+        texts = [part.strip() for turn in read_turns(messages) if turn.role != "assistant" for part in turn.texts]
+        if sum(map(len, texts)) <= max(_PIECE, _CHARACTERS_A_TOKEN * self.context):
+            return
+        pieces = (part[start : start + _PIECE] for part in texts for start in range(0, len(part), _PIECE))
+        counts = accumulate(len(self._tokenizer.encode(piece)) - 8 for piece in pieces)  # a cut may add a few
+        if count := next((count for count in counts if count > self.context), None):
+            raise ContextError(f"the prompt has over {count} tokens, but the context holds {self.context} in all")
 
     def _checked(self, ids: Any, name: str, may_be_empty: bool = False) -> list[int]:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
@@ -214,5 +231,5 @@ class LLM:
     @property
     def _tokenizer(self) -> text.Tokenizer:
         if self._maybe_tokenizer is None:
-            raise CheckpointError("this model's folder has no tokenizer.json, so it takes token ids only")
+            raise CheckpointError("this model has no tokenizer, so it takes token ids only")
         return self._maybe_tokenizer

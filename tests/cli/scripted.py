@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import sfumato
 from sfumato.cli import main
+from sfumato.cli.options import ModelOptions
 from sfumato.engine.events import Commit, Draft, Finished, Reply, Timings, Usage
 
 CANVAS = 64
@@ -18,10 +19,13 @@ class Echo:
     def detokenize(self, ids):
         return "".join(map(chr, ids))
 
-    def stream(self, messages, **options):
+    def stream(self, messages, progress, **options):
         text = "|".join(message["content"] for message in messages)
         if len(text) >= self.context:
             raise sfumato.ContextError(f"the prompt has {len(text)} tokens")
+        for done in range(0, 8001, 2000) if text.startswith("long") else ():
+            progress(done, 8000)
+            time.sleep(30 if text.endswith("wait") else 0.11)
         for canvas, at in enumerate(range(0, len(text), CANVAS)):
             ids = [ord(character) for character in text[at : at + CANVAS]]
             for step in range(10**6 if text.endswith("forever") else 3):
@@ -36,8 +40,8 @@ class Echo:
         yield Finished(Reply(text, [], "stop", "", [], 3, 3, 0, Usage(1, len(text), 0), Timings(0, 0, 1, 1234.5)))
 
 
-def load(model=None, **options):
-    while model == "stuck":
+def load(options):
+    while options.model == "stuck":
         with suppress(KeyboardInterrupt):  # as parts of `import torch` do
             print("loading", file=sys.stderr, flush=True)
             time.sleep(30)
@@ -45,5 +49,5 @@ def load(model=None, **options):
 
 
 if __name__ == "__main__":
-    sfumato.load = load
+    ModelOptions.load = load
     sys.exit(main())

@@ -23,7 +23,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, ne
     [
         (b"", "holds no text"),
         (b"\xef\xbb\xbf \r\n", "holds no text"),
-        (b"\x89PNG\r\n\x1a\n", "is not UTF-8 or UTF-16 text"),
+        (b"\x89PNG\r\n\x1a\n", "is an image, and sfumato reads text only"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "is an image"),
+        (b"GIF89a\x20\x03\x58\x02\xf7", "is an image"),
+        (b"RIFF\n\x10\0\0WEBPVP8 ", "is an image"),
+        (b"\0\0\0\x18ftypheic", "is an image"),
+        (b"BM6\x10\0\0\0\0\0\x006", "is an image"),
         ("Inês".encode("cp1252"), "save it as UTF-8"),
         ("Inês".encode("utf-16")[:-1], "is not UTF-8 or UTF-16 text"),
         (b"GGUF\x03\0\0\0", "holds binary data"),
@@ -35,6 +40,12 @@ def test_a_file_that_is_no_prompt(tmp_path, monkeypatch, content, message):
     (tmp_path / "p").write_bytes(content)
     with pytest.raises(PromptError, match=f"{re.escape(str(tmp_path / 'p'))} .*{message}"):
         read_prompt("First", tmp_path / "p")
+
+
+@pytest.mark.parametrize("text", ["GIF89a is a format", "BMW, 1994", "II* and more", "RIFF raff"])
+def test_text_that_begins_like_an_image(tmp_path, text):
+    (tmp_path / "p").write_text(text)
+    assert read_prompt(None, tmp_path / "p") == text
 
 
 @pytest.mark.parametrize(("name", "message"), [("missing", "No such file"), (".", "Is a directory")])

@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -25,8 +26,22 @@ def test_a_pipe_gets_the_librarys_answer(invoke, tiny, expected):
 
 def test_a_cut_off_reply_is_noted(invoke, tiny):
     run = ["run", "Hi", "--model", tiny, "--seed", 1, "--steps", 3]
-    assert invoke(*run, "--max-tokens", 1).err == "sfumato: the reply was cut off after 1 token by --max-tokens\n"
-    assert invoke(*run, "--context", 20).err == "sfumato: the reply was cut off after 2 tokens by the context of 20\n"
+    assert invoke(*run, "--max-tokens", 1).err.endswith(
+        "\nsfumato: the reply was cut off after 1 token by --max-tokens\n"
+    )
+    assert invoke(*run, "--context", 20).err.endswith(": the reply was cut off after 2 tokens by the context of 20\n")
+
+
+def test_the_plan_is_one_line_before_any_weight_is_read_and_mini_has_none(invoke, tiny, monkeypatch):
+    assert "workspace" not in invoke("run", "Hi", "--model", "mini", *QUICK).err
+
+    def unreadable(*_):
+        raise sfumato.CheckpointError("unreadable")
+
+    monkeypatch.setattr("sfumato.api.load_model", unreadable)
+    for command in (["run", "Hi"], ["chat"]):
+        plan, error = invoke(*command, "--model", tiny, "--device", "cpu").err.splitlines()
+        assert plan.startswith("sfumato: context 2,048 on cpu: weights") and error == "sfumato: unreadable"
 
 
 def test_json_and_trace(invoke, tiny, expected, tmp_path):
@@ -52,12 +67,13 @@ def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
     llm, seen = sfumato.load(tiny), []
     stream = llm.stream
     monkeypatch.setattr(llm, "stream", lambda *args, **given: seen.append((*args, given)) or stream(*args, **given))
-    monkeypatch.setattr(sfumato, "load", lambda **given: seen.append(given) or llm)
+    monkeypatch.setattr("sfumato.engine.loader.Loader", lambda **given: seen.append(given))
+    monkeypatch.setattr("sfumato.api.load_with", lambda *_: llm)
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (loading | writing).items()]
     assert invoke("run", "Hi", *flags, "--think", "--stop", "a", "--stop", "b", "--system", "S").status == 0
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
-    assert seen == [loading, (messages, writing | {"think": True, "stop": ["a", "b"]})]
+    assert seen == [loading, (messages, writing | {"think": True, "stop": ["a", "b"], "progress": ANY})]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +95,8 @@ def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
 )
 def test_a_mistake_gets_one_line(invoke, tiny, args, status, message):
     result = invoke("run", "--model", tiny, *args)
-    assert (result.status, result.out, result.err.count("\n")) == (status, "", 1)
+    lines = [line for line in result.err.splitlines() if not line.startswith("sfumato: context ")]  # the plan
+    assert (result.status, result.out, len(lines)) == (status, "", 1)
     assert result.err.startswith("sfumato: ")
     assert message in result.err
 

@@ -5,6 +5,8 @@ taken back when it runs out. Attention finds its way through page tables and len
 grow, or be rolled back, without a copy and without changing any shape.
 """
 
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,8 +27,9 @@ class Sequence:
     """One request's claim on the cache. Pages may reach past `ids`: that is where its canvas is written."""
 
     ids: list[int] = field(default_factory=list)
-    full: list[int] = field(default_factory=list)  # its pages in the global pool, in order
-    sliding: list[int] = field(default_factory=list)  # the same in the sliding pool, ...
+    # Arrays, so that the page table of a long context is one copy away and not a loop.
+    full: MutableSequence[int] = field(default_factory=lambda: array("i"))  # its pages in the global pool, in order
+    sliding: MutableSequence[int] = field(default_factory=lambda: array("i"))  # the same in the sliding pool, ...
     evicted: int = 0  # ... where the first this many have been taken back
 
 
@@ -80,11 +83,12 @@ class Cache:
         sequence.evicted = min(sequence.evicted, kept)
 
     def place(self, sequences: list[Sequence]) -> Placement:
-        tables = torch.zeros((2, len(sequences), self.most_pages), dtype=torch.int32)
+        tables = np.zeros((2, len(sequences), self.most_pages), np.int32)
         for row, sequence in enumerate(sequences):
-            tables[:, row, : len(sequence.full)] = torch.tensor([sequence.full, sequence.sliding])
+            for table, pages in zip(tables, (sequence.full, sequence.sliding), strict=True):
+                table[row, : len(pages)] = pages
         lengths = torch.tensor([len(sequence.ids) for sequence in sequences], dtype=torch.int32)
-        return Placement(tables.to(self.device), lengths.to(self.device))
+        return Placement(torch.from_numpy(tables).to(self.device), lengths.to(self.device))
 
     def past(self, placement: Placement, causal: bool) -> list[PagedPast]:
         """Each layer's view of the batch."""

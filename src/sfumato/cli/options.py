@@ -4,25 +4,33 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import sfumato
+from sfumato.cli.meter import Meter
+from sfumato.cli.terminal import note
 
 if TYPE_CHECKING:
     from sfumato.api import LLM
+    from sfumato.checkpoint import Checkpoint
+    from sfumato.engine.memory import Plan
+
+_BIG_MODEL = 200_000_000  # weights; a smaller one loads before a meter could be read
 
 _model = functools.partial(typer.Option, rich_help_panel="Model")
 _reply = functools.partial(typer.Option, rich_help_panel="Reply")
 _sampler = functools.partial(typer.Option, rich_help_panel="Sampler (the checkpoint sets the defaults)", metavar="X")
 
-Model = Annotated[str | None, _model(metavar="NAME", help="A folder, a Hugging Face repository, or mini.")]
+Model = Annotated[
+    str | None, _model(metavar="NAME", help="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or mini.")
+]
 Device = Annotated[str | None, _model(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 Dtype = Annotated[str | None, _model(metavar="NAME", help="The number type, such as float32 or bfloat16.")]
 Backend = Annotated[str | None, _model(metavar="NAME", help="reference, cpu or triton. Default: the fastest.")]
-Context = Annotated[int | None, _model(metavar="N", help="The most tokens in a prompt and its reply together.")]
+Context = Annotated[int | None, _model(metavar="N", help="Tokens of prompt and reply. Default: all that fit.")]
 Threads = Annotated[int | None, _model(metavar="N", help="CPU threads.")]
 Quantize = Annotated[str | None, _model(metavar="NAME", help="Pack the weights while loading, as in q4_0 or q8_0.")]
 System = Annotated[str | None, _reply(metavar="TEXT", help="A system message.")]
@@ -41,7 +49,18 @@ class ModelOptions:
     quantize: Quantize = None
 
     def load(self) -> "LLM":
-        return sfumato.load(**dataclasses.asdict(self))
+        from sfumato.api import load_with
+        from sfumato.engine.loader import Loader
+
+        with closing(Meter("loading", _BIG_MODEL)) as meter:
+            return load_with(Loader(**dataclasses.asdict(self)), _announce, meter)
+
+
+def _announce(checkpoint: "Checkpoint", plan: "Plan") -> None:
+    from sfumato.checkpoint import is_mini
+
+    if not is_mini(checkpoint.path):
+        note(f"sfumato: {'; '.join(plan.lines())}")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,11 @@ from sfumato.errors import PromptError
 # Far beyond any context. It keeps a model file, passed by mistake, from being read into memory.
 _MAX_CHARACTERS = 16_000_000
 _STDIN = "standard input"
+# How PNG, JPEG, GIF, WebP, TIFF, BMP, and HEIC or AVIF files begin. None can be the start of a text.
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a.{0,6}[\0\x80-\xff]|RIFF.{4}WEBP|II\*\0|MM\0\*|BM.{4}\0{4}|\0{3}.ftyp(hei|mif|avi)",
+    re.DOTALL,
+)
 
 
 def read_prompt(argument: str | None, file: Path | None) -> str:
@@ -56,6 +62,8 @@ def _opened(file: Path, name: str) -> Iterator[io.TextIOWrapper]:
     piped = file == Path("-")
     try:
         with open(0 if piped else file, "rb", closefd=not piped) as raw:
+            if _IMAGE.match(raw.peek(16)):
+                raise PromptError(f"{name} is an image, and sfumato reads text only")
             # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
             yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
     except OSError as error:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from sfumato.cli.canvas import Painter
+from sfumato.cli.meter import Meter
 from sfumato.cli.options import ReplyOptions
 from sfumato.cli.signals import interruptible
 from sfumato.cli.terminal import LiveRegion, can_draw, complain, harmless, note
@@ -24,6 +25,7 @@ _FRAME_SECONDS = 1 / 60
 _DRAWING_SHARE = 0.03
 _ALLOWANCE_SECONDS = 0.02
 _SLOW_STEP_SECONDS = 0.4
+_LONG_PROMPT = 1024  # tokens to encode
 
 
 def show_reply(
@@ -35,10 +37,16 @@ def show_reply(
     slow: bool = False,
 ) -> Reply:
     """Generates a reply and returns it. Ctrl-C raises KeyboardInterrupt, with the terminal put back in order."""
-    console = Console()
-    with interruptible(), closing(llm.stream(messages, **options.keywords)) as events:
+    console, meter = Console(), Meter("reading the prompt", _LONG_PROMPT, "tokens")
+
+    def progress(done: int, total: int) -> None:
+        meter(done, total)
+        if done == total:
+            view.begin()  # again, since the meter was drawn over it
+
+    with interruptible(), closing(llm.stream(messages, progress=progress, **options.keywords)) as events:
         view = LiveView(console, Painter(llm.detokenize)) if answer and can_draw(console) else PlainView()
-        with closing(view):
+        with closing(view), closing(meter):
             view.begin()
             for event in _replayed(events) if slow and isinstance(view, LiveView) else events:
                 if trace:

@@ -48,6 +48,8 @@ def show_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Stands in for `warnings.showwarning`. A live region gives way, and its next frame lands below the warning."""
     if can_draw(console := Console()):
         LiveRegion(console).keep("")
+    elif can_draw(Console(stderr=True)):
+        print(f"\r{WIPE_ROW}", end="", file=sys.stderr)  # a meter may be there
     complain(f"warning: {message}")
 
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from sfumato.config import SamplerConfig
 from sfumato.engine.events import Commit, FinishReason
+from sfumato.model import Progress
 from sfumato.text import ReplyParser, ToolCall
 
 
@@ -18,6 +19,7 @@ class Request:
     stop_ids: frozenset[int]
     parser: ReplyParser | None  # None for a model that has no tokenizer
     drafts: bool  # whether anyone wants a Draft after each step
+    progress: Progress | None = None  # told how many of the prompt's tokens are in the cache
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 

@@ -34,6 +34,7 @@ class _Job:
     request: Request
     answer: Answer
     sequence: Sequence
+    context: list[int]  # the prompt and what has been committed
     steps: int = 0
     canvases: int = 0
 
@@ -47,7 +48,7 @@ class Scheduler:
     def run(self, request: Request) -> Generator[Event, None, None]:
         with self._sequence_for(request.prompt) as sequence:
             try:
-                yield from self._generate(_Job(request, Answer(request), sequence))
+                yield from self._generate(_Job(request, Answer(request), sequence, list(request.prompt)))
             except _Cancelled:
                 return
 
@@ -59,16 +60,16 @@ class Scheduler:
     def _generate(self, job: _Job) -> Iterator[Event]:
         request, answer = job.request, job.answer
         cached, start = len(job.sequence.ids), time.perf_counter()
-        with self._turn(job):
-            self._encode(job.sequence, request.prompt, request.cancelled)
-            self.runner.wait()
+        self._prefill(job)
         prefill, commits = time.perf_counter() - start, []
 
         while not answer.finish_reason:
             best = yield from self._denoise(job)
             job.canvases += 1
             commits.append(time.perf_counter() - start)
-            yield answer.commit(best)  # before its causal pass, which the last canvas never needs
+            commit = answer.commit(best)
+            job.context += commit.token_ids
+            yield commit  # before its causal pass, which the last canvas never needs
 
         text, thought, tool_calls = answer.parts
         usage = Usage(len(request.prompt), len(answer.ids), cached)
@@ -76,6 +77,22 @@ class Scheduler:
         passes = job.steps + job.canvases - 1
         reason, seed = answer.finish_reason, request.seed
         yield Finished(Reply(text, answer.ids, reason, thought, tool_calls, job.steps, passes, seed, usage, timings))
+
+    def _prefill(self, job: _Job) -> None:
+        """One turn, or one for each chunk if someone is to be told in between."""
+        prompt, progress = job.request.prompt, job.request.progress
+        done, in_chunks = len(job.sequence.ids), progress is not None
+        while True:
+            if progress:
+                progress(done, len(prompt))
+            if done == len(prompt):
+                return
+            with self._turn(job):
+                # Two long prompts would take each other's pages for ever, so one that has lost them keeps its turn.
+                in_chunks = in_chunks and len(job.sequence.ids) == done
+                done = min(done + self.runner.chunk, len(prompt)) if in_chunks else len(prompt)
+                self._encode(job.sequence, prompt, job.request.cancelled, done)
+                self.runner.wait()
 
     def _denoise(self, job: _Job) -> Generator[Draft, None, list[int]]:
         launches, running = self._launches(job), deque[Launched]()
@@ -99,7 +116,7 @@ class Scheduler:
     def _launches(self, job: _Job) -> Iterator[Launched]:
         """Starts the current canvas's next step each time it is asked."""
         request, runner, config = job.request, self.runner, self.runner.model.config
-        context, placement = request.prompt + job.answer.ids, None
+        context, placement = job.context, None
         with self._turn(job):
             noise = Noise(request.seed, job.canvases, config, request.sampler, runner.device)
             canvas = blank_canvas(runner.model, noise.start)
@@ -113,9 +130,9 @@ class Scheduler:
                 launched = Launched(given, canvas.best, *outcome)
             yield launched
 
-    def _encode(self, sequence: Sequence, ids: list[int], cancelled: threading.Event) -> None:
-        """Bring the cache up to `ids`, a chunk at a time."""
-        for start in range(len(sequence.ids), len(ids), self.runner.chunk):
+    def _encode(self, sequence: Sequence, ids: list[int], cancelled: threading.Event, end: int | None = None) -> None:
+        """Bring the cache up to `ids`, a chunk at a time. It stops after the chunk that reaches `end`."""
+        for start in range(len(sequence.ids), end or len(ids), self.runner.chunk):
             if cancelled.is_set():
                 raise _Cancelled
             self.runner.encode(sequence, ids[start : start + self.runner.chunk])

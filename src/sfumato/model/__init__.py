@@ -1,6 +1,18 @@
 """The network, and how its weights correspond to a checkpoint's."""
 
 from sfumato.model.network import Layer, Model, Past
-from sfumato.model.weights import Slot, build, export, load_model, slots
+from sfumato.model.weights import Progress, Slot, build, check_tensors, export, held_format, load_model, slots
 
-__all__ = ["Layer", "Model", "Past", "Slot", "build", "export", "load_model", "slots"]
+__all__ = [
+    "Layer",
+    "Model",
+    "Past",
+    "Progress",
+    "Slot",
+    "build",
+    "check_tensors",
+    "export",
+    "held_format",
+    "load_model",
+    "slots",
+]

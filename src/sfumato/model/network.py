@@ -5,7 +5,7 @@
 The two share every weight but one scalar a layer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -49,6 +49,7 @@ class Layer(nn.Module):
         self.experts_in, self.experts_out = _parameter(hidden), _parameter(hidden)
         self.experts_gate_up: Weight = _parameter(config.experts, 2 * config.expert_width, hidden)
         self.experts_down: Weight = _parameter(config.experts, hidden, config.expert_width)
+        self.fetch_experts: Callable[[], None] | None = None  # set if they wait in host memory
 
         self.merged_out = _parameter(hidden)
         self.encoder_scalar, self.decoder_scalar = _parameter(1), _parameter(1)
@@ -71,6 +72,8 @@ class Layer(nn.Module):
 
         def routed() -> Tensor:
             assert isinstance(for_router, Tensor)  # the router is never packed
+            if self.fetch_experts:
+                self.fetch_experts()
             routes = ops.route(for_router, self.router, self.expert_scale, self.top_k)
             return ops.experts(for_experts, routes, self.experts_gate_up, self.experts_down)
 
@@ -94,6 +97,13 @@ class Model(nn.Module):
         # Rounded to the weights' type, as in training: 53.0 in bfloat16, not 53.066.
         self.embedding_scale = torch.tensor(config.hidden**0.5, device="cpu").to(ops.dtype).item()
         self.frequencies = {kind: _frequencies(kind).to(ops.device) for kind in set(config.layers)}
+
+    def set_weight(self, name: str, weight: Weight) -> None:
+        """Frozen. A packed weight is not a parameter, so the old one has to go first."""
+        path, _, name = name.rpartition(".")
+        owner = self.get_submodule(path)
+        delattr(owner, name)
+        setattr(owner, name, nn.Parameter(weight, requires_grad=False) if isinstance(weight, Tensor) else weight)
 
     def encode(self, ids: Tensor, starts: Tensor, past: Sequence[Past]) -> Tensor:
         """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""

@@ -1,17 +1,22 @@
 """The correspondence between the network's weights and a checkpoint's tensors, in both directions."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sfumato.checkpoint import Checkpoint
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
+from sfumato.model.hosted import HostedExperts
 from sfumato.model.network import Model
 from sfumato.ops import Ops
-from sfumato.quant import FORMATS, Blocks, Mixed, Recipe, Role, Weight, concatenate, moved, pack, unpack
+from sfumato.quant import FORMATS, Blocks, Mixed, Recipe, Role, Weight, concatenate, format_of, moved, pack, unpack
+
+Progress = Callable[[int, int], None]  # takes how much is done, and how much there is
 
 _GAINS = {
     "attention_in": "input_layernorm.weight",
@@ -37,6 +42,11 @@ class Slot:
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+
+    @property
+    def experts_of(self) -> int | None:
+        """The layer, if these are experts."""
+        return int(self.name.split(".")[1]) if self.role == "experts" else None
 
 
 def slots(config: ModelConfig) -> Iterator[Slot]:
@@ -69,39 +79,66 @@ def slots(config: ModelConfig) -> Iterator[Slot]:
         yield Slot(f"{ours}.encoder_scalar", {f"model.encoder.language_model.layers.{n}.layer_scalar": (1,)})
 
 
-def build(config: ModelConfig, ops: Ops, source: Callable[[Slot], Weight], recipe: Recipe) -> Model:
-    """A frozen model with the weights that `source` gives. They are packed one by one, never all held unpacked."""
+def build(
+    config: ModelConfig,
+    ops: Ops,
+    source: Callable[[Slot], Weight],
+    recipe: Recipe,
+    hosted: Collection[int] = (),
+    progress: Progress | None = None,
+) -> Model:
+    """A frozen model with the weights that `source` gives. They are packed one by one, never all held unpacked.
+
+    The experts of the `hosted` layers stay in host memory. `progress` counts values.
+    """
     with torch.device("meta"):
         model = Model(config, ops)
+    away, done, total = HostedExperts(ops), 0, sum(math.prod(slot.shape) for slot in slots(config))
     for slot in slots(config):
-        weight = _ready(source(slot), slot.role, ops, recipe)
-        path, _, name = slot.name.rpartition(".")
-        owner = model.get_submodule(path)
-        delattr(owner, name)
-        setattr(owner, name, nn.Parameter(weight, requires_grad=False) if isinstance(weight, Tensor) else weight)
+        layer = slot.experts_of
+        keep = partial(away.add, layer) if layer is not None and layer in hosted else model.set_weight
+        keep(slot.name, _ready(source(slot), slot.role, ops, recipe))
+        if progress:
+            progress(done := done + math.prod(slot.shape), total)
+    away.attach(model)
     return model
 
 
+def held_format(stored: str, width: int, role: Role | None, dtype: torch.dtype, recipe: Recipe) -> str | None:
+    """The packed format that a stored matrix has in memory, or None for plain values of `dtype`.
+
+    `recipe` packs what the file left unpacked. Nothing is ever rounded twice.
+    """
+    if role is None:
+        return None
+    if stored not in ("bf16", "f16", "f32", "f64"):
+        return stored
+    if role in recipe:
+        return recipe[role]
+    narrow = stored in FORMATS and dtype.itemsize > 2 and width % FORMATS[stored].values == 0
+    return stored if narrow else None  # widening it would double the model
+
+
 def _ready(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weight:
-    """`recipe` packs what the file left unpacked. Nothing is ever rounded twice."""
     if isinstance(weight, Mixed):
         return Mixed(tuple(_ready(part, role, ops, recipe) for part in weight.parts))
     weight = moved(weight, ops.device)
-    if role is None:
-        return unpack(weight, ops.dtype)
-    if isinstance(weight, Tensor):
-        if role in recipe:
-            weight = pack(weight, recipe[role])
-        elif weight.itemsize == 2 < ops.dtype.itemsize and weight.shape[-1] % FORMATS["bf16"].values == 0:
-            weight = Blocks.viewing(weight)  # widening it here would double the model
-        else:
-            weight = weight.to(ops.dtype)
-    return ops.prepare(weight, role)
+    format = held_format(format_of(weight), weight.shape[-1], role, ops.dtype, recipe)
+    if format is None:
+        weight = unpack(weight, ops.dtype)
+    elif isinstance(weight, Tensor):
+        weight = Blocks.viewing(weight) if format == format_of(weight) else pack(weight, format)
+    return weight if role is None else ops.prepare(weight, role)
 
 
-def load_model(checkpoint: Checkpoint, ops: Ops, recipe: Recipe) -> Model:
+def load_model(
+    checkpoint: Checkpoint, ops: Ops, recipe: Recipe, hosted: Collection[int] = (), progress: Progress | None = None
+) -> Model:
+    def read(slot: Slot) -> Weight:
+        return concatenate([*map(checkpoint.read, slot.parts)])
+
     check_tensors(checkpoint)
-    return build(checkpoint.config, ops, lambda slot: concatenate([*map(checkpoint.read, slot.parts)]), recipe)
+    return build(checkpoint.config, ops, read, recipe, hosted, progress)
 
 
 def check_tensors(checkpoint: Checkpoint) -> None:

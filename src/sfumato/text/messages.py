@@ -1,17 +1,25 @@
 """Reads OpenAI-style messages into checked turns, so that the chat format has only one shape to deal with."""
 
 import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sfumato.errors import PromptError
+from sfumato.errors import CheckpointError, PromptError
 from sfumato.text.fields import expect, objects, optional, plain
 from sfumato.text.markers import MAX_DEPTH
 from sfumato.text.notation import function_name
+from sfumato.text.tokenizer import Tokenizer
 from sfumato.text.tool_calls import ToolCall
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA = {"image": "images", "image_url": "images", "audio": "audio", "input_audio": "audio", "video": "video"}
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "images"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+}
+_PLACEHOLDERS = {"<|image|>": "images", "<|audio|>": "audio", "<|video|>": "video"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,32 @@ class Turn:
     tool_messages: bool = False  # the results were messages of their own, not a `tool_responses` field
 
 
+def text_only(where: str, kind: str) -> PromptError:
+    return PromptError(f"{where}: sfumato reads text only, not {kind}")
+
+
+def refuse_placeholders(tokenizer: Tokenizer, ids: list[int]) -> None:
+    """Another program's processor leaves these where it means to put features. As tokens they are noise."""
+    for spelling, kind in _PLACEHOLDERS.items():
+        with suppress(CheckpointError):  # a vocabulary need not have them
+            if (token := tokenizer.marker(spelling)) in ids:
+                raise text_only(f"the prompt holds token {token}, {spelling}", kind)
+
+
+def _refuse_media(messages: object) -> None:
+    """Comes before the other checks, which would only say of a picture's bytes that they are not JSON."""
+    for n, message in enumerate(messages if isinstance(messages, list | tuple) else ()):
+        fields = message if isinstance(message, Mapping) else {}
+        if isinstance(images := fields.get("images"), list | tuple) and images:  # as Ollama's clients send them
+            raise text_only(f"messages[{n}].images", "images")
+        content = fields.get("content")
+        for place, part in enumerate(content if isinstance(content, list | tuple) else ()):
+            if isinstance(part, Mapping) and isinstance(kind := part.get("type"), str) and kind in _MEDIA:
+                raise text_only(f"messages[{n}].content[{place}]", _MEDIA[kind])
+
+
 def read_turns(messages: object) -> list[Turn]:
+    _refuse_media(messages)
     turns: list[Turn] = []
     for message, where in objects(plain(messages, "messages"), "messages"):
         role = expect(message.get("role"), str, f"{where}.role")
@@ -78,8 +111,6 @@ def _texts(content: object, where: str) -> tuple[str, ...]:
     texts = []
     for part, path in objects(content, f"{where}.content"):
         kind = expect(part.get("type"), str, f"{path}.type")
-        if kind in _MEDIA:
-            raise PromptError(f"{path}: sfumato reads text only, not {_MEDIA[kind]}")
         if kind != "text":
             raise PromptError(f"{path}.type is {kind[:40]!r}; it must be 'text'")
         texts.append(expect(part.get("text"), str, f"{path}.text"))

@@ -1,0 +1,149 @@
+"""Gathers what `sfumato doctor` reports, as JSON data."""
+
+import math
+import platform
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import sfumato
+from sfumato.checkpoint import Stored, is_mini
+from sfumato.config import AttentionConfig, ModelConfig
+from sfumato.engine.loader import Loader
+from sfumato.engine.memory import Footprint
+from sfumato.errors import FallbackWarning, OptionError, SfumatoError
+from sfumato.model import slots
+from sfumato.ops import Formats, Ops, choose_ops
+from sfumato.ops.cases import cases_for, run_case
+from sfumato.quant import RECIPES, Role, format_in_mix
+
+# Rows of 256 take every block format.
+SMALL = ModelConfig(
+    vocab=2048, hidden=256, mlp_width=256, experts=8, top_k=2, expert_width=256, canvas=64, is_sliding=(True, False),
+    sliding=AttentionConfig(4, 2, 64, 1e4, window=128), full=AttentionConfig(4, 1, 128, 1e6, 0.25),
+)  # fmt: skip
+_ESTIMATED = ", estimated from its size"
+_SIZES = ("context", "host_layers", "weights", "cache", "workspace", "program", "host_weights", "on_device", "on_host")
+
+
+class _NotDownloaded(SfumatoError):
+    """Stops a download before it starts. Its arguments are what is known of the model."""
+
+
+def examine(options: dict[str, Any]) -> dict[str, Any]:
+    """`options` are those of `load`."""
+    loader = Loader(**options)
+    name, config, footprint = _identify(loader)
+    failures: list[str] = []
+    errors: list[float] = []
+
+    def checked(loader: Loader, formats: Formats) -> Ops:
+        ops = choose_ops(loader.backend, loader.device, loader.dtype, SMALL, formats)
+        failures.extend(f"{op} failed the check at load, and runs in plain PyTorch" for op in ops.fallbacks)
+        with torch.cuda.device(ops.device if ops.device.type == "cuda" else -1):
+            results = [(case.op, run_case(case, ops)) for case in cases_for(SMALL, formats, ops.device, ops.dtype)]
+        errors.extend(result.error for _, result in results)
+        failures.extend(f"{op} {result.problem}" for op, result in results if result.problem)
+        return ops
+
+    # A user who has only mini is about to get the real model, so the context and the device are meant for that.
+    only_mini, real = name == "mini" and options["model"] is None, []
+    loader.context = None if only_mini else loader.context
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        ops = checked(loader, footprint.formats)
+        model = _planned(loader, ops, name, config, footprint)
+        if only_mini:
+            loader = Loader(**options)
+            releases = _real_releases(loader.dtype)
+            ops = checked(loader, releases["Q4_K_M"].formats)
+            real = [_planned(loader, ops, label, ModelConfig(), weights) for label, weights in releases.items()]
+    notes = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+    return {
+        "ok": model["plan"] is not None and not failures,
+        "versions": _versions(),
+        "platform": platform.platform(),
+        "device": str(ops.device),
+        "device_name": _device_name(ops.device),
+        "dtype": str(ops.dtype).removeprefix("torch."),
+        "backend": ops.name,
+        "instructions": getattr(ops, "instructions", None),
+        "notes": [*dict.fromkeys(notes), *_limits(ops)],
+        "model": model,
+        "real_model": real,
+        "self_check": {
+            "cases": len(errors),
+            "error": max(filter(math.isfinite, errors), default=0),
+            "failures": failures,
+        },
+    }
+
+
+def _identify(loader: Loader) -> tuple[str, ModelConfig, Footprint]:
+    def stop(config: ModelConfig, packed_bytes: int | None) -> None:
+        raise _NotDownloaded(config, packed_bytes)
+
+    try:
+        checkpoint = loader.open(stop)
+    except _NotDownloaded as known:
+        return f"{loader.model}{_ESTIMATED}", known.args[0], loader.estimate(*known.args)
+    name = "mini" if is_mini(checkpoint.path) else str(checkpoint.path)
+    return name, checkpoint.config, loader.footprint(checkpoint)
+
+
+def _real_releases(dtype: torch.dtype) -> dict[str, Footprint]:
+    config = ModelConfig()
+
+    def release(format_of: Callable[[Role, str, int], str]) -> Footprint:
+        tensors = {
+            name: Stored(shape, format_of(slot.role, name, shape[-1]) if slot.role else "f32")
+            for slot in slots(config)
+            for name, shape in slot.parts.items()
+        }
+        return Footprint.of(config, dtype, {}, tensors)
+
+    return {
+        "Q4_K_M": release(lambda _, name, width: format_in_mix("q4_k_m", config, name, width)),
+        "Q8_0": release(lambda *_: "q8_0"),
+        "from `sfumato quantize`": release(lambda role, *_: RECIPES["q4_0"][role]),
+    }
+
+
+def _planned(loader: Loader, ops: Ops, name: str, config: ModelConfig, footprint: Footprint) -> dict[str, Any]:
+    formats = sorted({format for formats in footprint.formats.values() for format in formats})
+    about = {"name": name, "formats": [] if name.endswith(_ESTIMATED) else formats}
+    try:
+        plan = loader.plan(config, footprint, ops)
+    except OptionError as error:
+        return about | {"plan": None, "refusal": str(error)}
+    return about | {"plan": {size: getattr(plan, size) for size in _SIZES} | {"lines": plan.lines()}, "refusal": None}
+
+
+def _limits(ops: Ops) -> list[str]:
+    notes = []
+    if ops.name == "reference" and ops.dtype == torch.float32:
+        notes.append("this back end is plain PyTorch in float32, so the self-check shows only that it runs")
+    if not torch.cuda.is_available():
+        cause = "PyTorch finds no NVIDIA GPU or driver" if torch.version.cuda else "this PyTorch is built without CUDA"
+        notes.append(f"triton is not available: {cause}")
+    return notes
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"sfumato": sfumato.__version__, "python": platform.python_version()}
+    versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for package in ("triton", "numpy", "tokenizers"):
+        versions[package] = None
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()}, threads: {torch.get_num_threads()}"
