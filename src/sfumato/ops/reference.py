@@ -113,20 +113,27 @@ class Ops:
         In a sliding layer a causal row sees itself and `window - 1` tokens before it. A canvas row sees the whole
         canvas and the `window - 1` tokens before the canvas: the window does not move from row to row.
         """
-        size, results = pages.keys.shape[1], []
-        requests = queries.unflatten(0, (len(pages.lengths), -1))
+        (_, size, kv_heads, width), results = pages.keys.shape, []
+        requests = _wide(queries).unflatten(0, (len(pages.lengths), -1))
         for own, table, length in zip(requests, pages.table, pages.lengths.tolist(), strict=True):
             first = max(0, length - pages.window + 1) if pages.window else 0
-            seen = torch.arange(first, length + len(own), device=own.device)
-            where = table[seen // size], seen % size
-            mask = None
-            if causal:
-                distance = seen[-len(own) :, None] - seen
-                mask = (distance >= 0) & (distance < (pages.window or len(seen)))
-            q, k, v = (t.transpose(0, 1)[None] for t in (own, pages.keys[where], pages.values[where]))
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, scale=1.0, enable_gqa=True)
-            results.append(mixed[0].transpose(0, 1).flatten(1))
-        return torch.cat(results)
+            positions = torch.arange(first, length + len(own), device=own.device)
+            grouped, lowest = own.unflatten(1, (kv_heads, -1)), torch.finfo(own.dtype).min
+            mixed, top = torch.zeros_like(grouped), torch.full_like(grouped[..., :1], lowest)
+            total = torch.zeros_like(top)
+            # A span of keys at a time, under a running softmax, so that memory does not grow with the context.
+            for seen in positions.split(max(1, _SLICE // (own.shape[1] * max(len(own), width)))):
+                keys, values = (pool[table[seen // size], seen % size].to(own.dtype) for pool in pages[:2])
+                scores = torch.einsum("tkgd,skd->tkgs", grouped, keys)
+                if causal:
+                    distance = positions[-len(own) :, None, None, None] - seen
+                    scores.masked_fill_((distance < 0) | (distance >= (pages.window or len(positions))), lowest)
+                before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
+                weights, shrink = (scores - top).exp(), (before - top).exp()
+                total = total * shrink + weights.sum(-1, keepdim=True)
+                mixed = mixed * shrink + torch.einsum("tkgs,skd->tkgd", weights, values)
+            results.append((mixed / total).flatten(1))
+        return torch.cat(results).to(queries.dtype)
 
     # The head and the sampler
 
