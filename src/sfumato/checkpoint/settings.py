@@ -30,8 +30,6 @@ def config_from_json(root: Json) -> ModelConfig:
     """Raises OptionError; the caller knows which file to name."""
     if root.get("model_type") != "diffusion_gemma":
         raise OptionError(f"model_type is {root.get('model_type')!r:.40}; sfumato runs only 'diffusion_gemma'")
-    if root.get("quantization_config") or root.get("quantization"):
-        raise OptionError("pre-quantised releases cannot be read yet; load the bfloat16 one with quantize=")
     text = _section(root, "text_config")
     for key, value in _FIXED.items():
         if text.get(key, value) != value or root.get(key, value) != value:

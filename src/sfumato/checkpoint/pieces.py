@@ -1,0 +1,115 @@
+"""Sort a folder's tensors into the weights of the bfloat16 release. Every tensor is used, known or refused."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sfumato.checkpoint.layouts import Layout, Piece
+from sfumato.checkpoint.schemes import Scheme
+from sfumato.checkpoint.shards import FLOATS, Entry
+from sfumato.config import ModelConfig
+from sfumato.errors import OptionError
+from sfumato.quant import FORMATS
+
+# Scales for activations and for a cache in FP8, neither of which is rounded that way here; and a copy of the shape.
+_UNUSED = {"input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape"}
+_SIGNS_OF_PACKING = {"weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale", "scales", "biases"}
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(?:gate|up|down)_proj\.weight")
+_MLX_STACKS = (".experts.gate_up_proj.weight", ".experts.down_proj.weight")
+
+
+class Source(NamedTuple):
+    pieces: list[Piece]
+    shape: tuple[int, ...]
+
+
+def sort_tensors(entries: dict[str, Entry], scheme: Scheme, config: ModelConfig) -> dict[str, Source]:
+    """Raises OptionError. Whether the result has the names and shapes that `config` implies is the model's to check."""
+    pieces = dict(_pieces(entries, scheme))
+    named = []
+    for experts in sorted({found[1] for name in pieces if (found := _ONE_EXPERT.fullmatch(name))}):
+        inward, outward = (config.expert_width, config.hidden), (config.hidden, config.expert_width)
+        named.append((f"{experts}.gate_up_proj", _stack(pieces, experts, ("gate", "up"), config.experts, inward)))
+        named.append((f"{experts}.down_proj", _stack(pieces, experts, ("down",), config.experts, outward)))
+    for name, piece in pieces.items():
+        named.append(
+            (name.removesuffix(".weight") if name.endswith(_MLX_STACKS) else name, Source([piece], piece.shape))
+        )
+    sources: dict[str, Source] = {}
+    for name, source in named:
+        if sources.setdefault(name, source) is not source:
+            raise OptionError(f"{name} is there twice, in different layouts")
+    return sources
+
+
+def _pieces(entries: dict[str, Entry], scheme: Scheme) -> Iterator[tuple[str, Piece]]:
+    modules: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entry in entries.items():
+        module, _, field = name.rpartition(".")
+        if not (scheme.usual and field in _UNUSED):
+            modules[module][field] = entry
+    for module, fields in modules.items():
+        odd = [entry for field, entry in fields.items() if field in _SIGNS_OF_PACKING or entry.dtype not in FLOATS]
+        if not odd:
+            yield from ((entry.name, Piece(entry)) for entry in fields.values())
+        elif layouts := scheme.layouts(module):
+            yield f"{module}.weight", _packed(module, fields, layouts)
+        else:
+            raise OptionError(f"{odd[0].name} is stored as {odd[0].dtype}, but config.json declares no quantisation")
+
+
+def _packed(module: str, fields: dict[str, Entry], layouts: tuple[Layout, ...]) -> Piece:
+    fitting = (one for one in layouts if one.codes in fields and fields[one.codes].dtype == one.dtype)
+    layout = next(fitting, layouts[0])
+
+    def take(field: str, dtypes: tuple[str, ...]) -> Entry:
+        if field not in fields:
+            raise OptionError(f"{layout.title} needs the tensor {module}.{field}, which is missing")
+        entry = fields.pop(field)
+        if entry.dtype not in dtypes:
+            raise OptionError(f"{entry.name} is stored as {entry.dtype}; {layout.title} needs {' or '.join(dtypes)}")
+        return entry
+
+    codes = take(layout.codes, (layout.dtype,))
+    scales = tuple(take(field, layout.scale_types) for field in layout.scales)
+    factor = take(layout.factor, tuple(FLOATS)) if layout.factor else None
+    if fields:  # zero points or a column order, say: to pass over them would give wrong weights
+        raise OptionError(f"{fields[min(fields)].name} is no part of {layout.title} as sfumato reads it")
+    piece = Piece(codes, layout, scales, factor)
+    _check_shapes(piece, layout)
+    return piece
+
+
+def _check_shapes(piece: Piece, layout: Layout) -> None:
+    block = FORMATS[layout.format].values if layout.group else 1
+    if len(piece.codes.shape) < 2 or 0 in piece.shape or piece.shape[-1] % block:
+        given = list(piece.codes.shape)
+        raise OptionError(
+            f"{piece.codes.name} has shape {given}; {layout.title} needs rows of whole {block}-value blocks"
+        )
+    *outer, width = piece.shape
+    wanted = [*outer, width // (layout.group or width)]
+    for entry in piece.scales:
+        if list(entry.shape) != wanted:
+            groups = f"in groups of {layout.group}" if layout.group else "with one scale a row"
+            raise OptionError(f"{entry.name} has shape {list(entry.shape)}; {layout.title} {groups} implies {wanted}")
+    if piece.factor and math.prod(piece.factor.shape) != 1:
+        raise OptionError(f"{piece.factor.name} has shape {list(piece.factor.shape)}; it must be one number")
+
+
+def _stack(
+    pieces: dict[str, Piece], experts: str, parts: tuple[str, ...], count: int, shape: tuple[int, int]
+) -> Source:
+    """Takes split experts out of `pieces`, in the order of the fused stack: each expert's gate, then its up."""
+    taken: list[Piece] = []
+    for name in (f"{experts}.{expert}.{part}_proj" for expert in range(count) for part in parts):
+        if (piece := pieces.pop(f"{name}.weight", None)) is None:
+            raise OptionError(f"the expert matrix {name} is missing")
+        if piece.shape != shape:
+            raise OptionError(f"{name} has shape {list(piece.shape)}; the settings imply {list(shape)}")
+        if taken and piece.format != taken[0].format:
+            raise OptionError(f"{name} is {piece.format}, but the experts before it are {taken[0].format}")
+        taken.append(piece)
+    return Source(taken, (count, len(parts) * shape[0], shape[1]))
