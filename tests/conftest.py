@@ -1,5 +1,6 @@
 import lzma
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,12 @@ from tiny import tiny_checkpoint, tiny_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+# No test may find a model that the developer has pulled, use their token, or reach the Hub.
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGINGFACE_", "HUGGING_FACE_"))]:
+    del os.environ[name]
+EMPTY_CACHE = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HOME": EMPTY_CACHE.name, "HF_HUB_OFFLINE": "1"}
 
 RELEASE = Path(__file__).resolve().parents[2] / "shared"
 

@@ -1,76 +1,299 @@
-"""Loading by repository name, with the real client against a small hub on loopback."""
+"""`sfumato pull` and loading by repository name, with the real client against a small hub on loopback."""
 
-import hashlib
-import json
+import io
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
+import torch
+import typer
+from huggingface_hub import constants
+from mock_hub import Hub
+from releases import write_release
+from safetensors.torch import load_file
+from tiny import tiny_checkpoint
 
-COMMIT = "1" * 40
-PROGRAM = """
 import sfumato
-for name in ("owner/tiny", "owner/absent"):
-    try:
-        print(len(sfumato.load(name, device="cpu").generate("Hi", max_tokens=3, steps=1, seed=0).token_ids))
-    except sfumato.CheckpointError as error:
-        print(error)
-"""
+from sfumato.checkpoint import MINI, find, open_checkpoint
+from sfumato.checkpoint.gguf import settings_to_keys, tokenizer_to_keys, write_gguf
+from sfumato.checkpoint.hub import RELEASES, Name, release_named
+from sfumato.checkpoint.shards import VISION
+from sfumato.cli.pull import best_release, pull
+from sfumato.engine.memory import GIB, Room
+from sfumato.quant import pack
+
+GGUFS = release_named("Q8_0").name.repository
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def repositories(tiny, oracle, tmp_path_factory):
+    source, path = open_checkpoint(tiny), tmp_path_factory.mktemp("gguf") / "model.gguf"
+    keys = settings_to_keys(source.config, source.sampler)
+    keys |= tokenizer_to_keys(source.tokenizer(), source.config.vocab, source.stop_ids)
+
+    def gguf(format):
+        packed = {name: one._replace(format=format) for name, one in source.tensors.items() if "_proj" in name}
+        write_gguf(path, source.config, keys, source.tensors | packed, lambda name: [weight(name, packed, format)])
+        return path.read_bytes()
+
+    def weight(name, packed, format):
+        return pack(source.read(name), format) if name in packed else source.read(name)
+
+    q4, q8 = gguf("q4_0"), gguf("q8_0")
+    sharded = tiny_checkpoint(tmp_path_factory.mktemp("sharded"), oracle, max_shard_size="500KB")
+    write_release(mlx := tmp_path_factory.mktemp("mlx"), "mlx4", oracle)
+    return {
+        "owner/tiny": files_of(sharded) | {"pytorch_model.bin": b"a pickle", "model-old.safetensors": b"not indexed"},
+        "owner/mlx": files_of(mlx),
+        GGUFS: {"m-Q4_K_M.gguf": q4, "m-UD-Q4_K_M.gguf": b"another", "m-Q8_0.gguf": q8, "mmproj-F16.gguf": b"images"},
+    }
 
 
 @pytest.fixture
-def hub(tiny):
-    files = {path.name: path.read_bytes() for path in tiny.iterdir()} | {"pytorch_model.bin": b"a pickle"}
-    asked = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            path = self.path.partition("?")[0]
-            listing = [
-                {"type": "file", "path": n, "rfilename": n, "size": len(b), "oid": COMMIT} for n, b in files.items()
-            ]
-            body = files.get(path.rpartition("/")[2], b"")
-            if path.startswith("/api/"):
-                info = {"id": "owner/tiny", "sha": COMMIT, "siblings": listing}
-                body = json.dumps(listing if "/tree/" in path else info).encode()
-            self.send_response(200 if "owner/tiny" in path else 404)
-            if "owner/tiny" not in path:
-                self.send_header("X-Error-Code", "RepoNotFound")
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", asked
-        server.shutdown()
+def hub(repositories, tmp_path, monkeypatch):
+    """The client reads its environment once, on import, so in this process its constants are set instead."""
+    hub = Hub()
+    hub.repositories = {name: dict(files) for name, files in repositories.items()}
+    hub.cache = tmp_path / "hub"
+    settings = {"HF_HUB_CACHE": hub.cache, "HF_ASSETS_CACHE": tmp_path / "assets", "ENDPOINT": hub.url}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, str(value))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("sfumato.checkpoint.hub.transfer._PAUSES", (0,))
+    monkeypatch.setattr("sfumato.engine.memory.planning.room_on", lambda device: Room(24 * GIB))
+    assert huggingface_hub.HfApi().endpoint == hub.url and huggingface_hub.hf_hub_url("a/b", "c").startswith(hub.url)
+    yield hub
+    hub.close()
 
 
-def test_a_repository_is_downloaded_once_and_then_works_offline(hub, tmp_path):
-    endpoint, asked = hub
-    quiet = dict.fromkeys(("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_XET"), "1")
-    environment = quiet | {"HOME": str(tmp_path), "HF_ENDPOINT": endpoint, "PATH": os.defpath}
+@pytest.fixture
+def run(capsys):
+    app = typer.Typer()
+    app.command()(pull)
 
-    def run(**more):
-        done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment | more, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
+    def run(*args):
+        capsys.readouterr()
+        typer.main.get_command(app).main([*args, "--device", "cpu"], standalone_mode=False)
+        return capsys.readouterr()
 
-    tokens, error = run()
-    assert tokens == "3" and "owner/absent" in error and "no such repository" in error
-    assert not any(path.endswith(".bin") for path in asked)
-    asked.clear()
-    tokens, error = run(HF_HUB_OFFLINE="1")
-    assert tokens == "3" and "not in the local cache" in error and not asked
+    return run
+
+
+def found(name=None):
+    return find(name, lambda *_: None)
+
+
+def refusal(action, *args):
+    with pytest.raises(sfumato.SfumatoError) as caught:
+        action(*args)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def logits(model):
+    return sfumato.load(model, device="cpu", backend="reference").logits([5, 6, 7], list(range(8)))
+
+
+def test_a_repository_is_downloaded_once_into_the_standard_cache(hub, tiny):
+    assert torch.equal(logits("owner/tiny"), logits(tiny))
+    assert not any(path.endswith((".bin", "old.safetensors")) for path, _, _ in hub.asked)
+    hub.asked.clear()
+    assert torch.equal(logits("owner/tiny"), logits(tiny)) and not hub.asked
+    theirs = huggingface_hub.hf_hub_download("owner/tiny", "config.json", local_files_only=True)
+    assert theirs == str(found("owner/tiny") / "config.json") and os.path.islink(theirs)
+    assert not huggingface_hub.scan_cache_dir().warnings
+
+
+def test_one_gguf_is_chosen_by_its_tag(hub):
+    assert "with one of Q4_K_M, Q8_0" in refusal(found, GGUFS)
+    assert "has no Q6_K file" in refusal(found, f"{GGUFS}:Q6_K")
+    assert "has no GGUF files" in refusal(found, "owner/tiny:Q8_0")
+    assert "sfumato pull Q4_K_M" in refusal(found, "q4_k_m") and not hub.cache.exists()
+    assert logits(f"{GGUFS}:q4_k_m").isfinite().all()
+    assert [path.name for path in hub.cache.glob("*/snapshots/*/*")] == ["m-Q4_K_M.gguf"]
+    hub.asked.clear()
+    assert found(GGUFS) == found(f"{GGUFS}:Q4_K_M") == found("Q4_K_M") and not hub.asked
+
+
+def test_a_model_is_seen_before_its_weights_are_fetched(hub, tiny, tmp_path):
+    def refuse(*seen):
+        raise sfumato.OptionError(seen)
+
+    (tmp_path / "mlx").write_bytes(hub.repositories["owner/mlx"]["model.safetensors"])
+    text = sum(tensor.nbytes for name, tensor in load_file(tmp_path / "mlx").items() if not name.startswith(VISION))
+    sizes = {"owner/tiny": None, "owner/mlx": text, f"{GGUFS}:Q8_0": len(hub.repositories[GGUFS]["m-Q8_0.gguf"])}
+    for name, size in sizes.items():
+        with pytest.raises(sfumato.OptionError) as caught:
+            find(name, refuse)
+        config, packed_bytes = caught.value.args[0]
+        assert (config.hidden, config.experts, packed_bytes) == (64, 6, size)
+    assert not hub.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("repository", "file", "change", "cause"),
+    [
+        ("owner/mlx", "config.json", lambda b: b.replace(b'"bits": 4', b'"bits": 6'), "owner/mlx/config.json: MLX's 6"),
+        ("owner/mlx", "config.json", None, "owner/mlx has no config.json"),
+        ("owner/mlx", "model.safetensors", lambda b: b[:-1], "model.safetensors is damaged"),
+        ("owner/mlx", "model.safetensors", None, "has no model.safetensors"),
+        ("owner/tiny", "model.safetensors.index.json", lambda b: b.replace(b'"model-', b'"../model-'), "same folder"),
+        (
+            f"{GGUFS}:Q8_0",
+            "m-Q8_0.gguf",
+            lambda b: b.replace(b"diffusion-gemma", b"another-network"),
+            "another-network",
+        ),
+        (f"{GGUFS}:Q8_0", "m-Q8_0.gguf", lambda b: b[:-100], "truncated"),
+    ],
+)
+def test_a_wrong_repository_is_refused_before_anything_is_kept(hub, repository, file, change, cause):
+    files = hub.repositories[Name.parse(repository).repository]
+    content = files.pop(file)
+    files |= {file: change(content)} if change else {}
+    assert cause in refusal(found, repository) and not hub.cache.exists()
+
+
+def test_a_listed_name_cannot_leave_the_cache(hub, tmp_path):
+    hub.repositories["owner/out"] = {"../../../../m-Q8_0.gguf": hub.repositories[GGUFS]["m-Q8_0.gguf"]}
+    assert "no GGUF files" in refusal(found, "owner/out:Q8_0")
+    hub.commit = "..%2F.."
+    assert "malformed" in refusal(found, "owner/tiny") and not list(tmp_path.iterdir())
+
+
+def test_the_token_goes_to_the_hub_and_no_further(hub, monkeypatch):
+    hub.token = "secret"
+    assert "hf auth login" in refusal(found, "owner/tiny")
+    assert "no such repository" in refusal(found, "owner/absent")
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    found("owner/tiny")
+    assert {token for path, _, token in hub.asked if path.startswith("/blob/")} == {None}
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_goes_on_where_it_stopped(hub, run, ranges):
+    shards = {name: content for name, content in hub.repositories["owner/tiny"].items() if "-of-" in name}
+    hub.ranges, hub.budget = ranges, len(shards[min(shards)]) + 1000
+    assert "kept for the next attempt" in refusal(run, "owner/tiny")
+    assert found() == MINI
+    hub.budget = None
+    assert "Ready" in run("owner/tiny").out
+    assert all((found() / name).read_bytes() == content for name, content in shards.items())
+    assert hub.sent == sum(map(len, shards.values())) + 1000 * (not ranges)
+
+
+def test_a_large_file_comes_in_windows(hub, monkeypatch):
+    monkeypatch.setattr("sfumato.checkpoint.hub.transfer._WINDOW", 100_000)
+    assert found(f"{GGUFS}:Q8_0").read_bytes() == hub.repositories[GGUFS]["m-Q8_0.gguf"]
+    assert "bytes=100000-199999" in [span for _, span, _ in hub.asked]
+
+
+def test_a_damaged_download_is_discarded(hub):
+    hub.tamper = lambda content: content[:-1] + bytes([content[-1] ^ 1])
+    assert "checksum" in refusal(found, f"{GGUFS}:Q8_0") and not list(hub.cache.glob("*/blobs/*"))
+
+
+def test_without_symlinks_the_cache_holds_the_files(hub, monkeypatch, tiny):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True, raising=False)
+    assert torch.equal(logits("owner/tiny"), logits(tiny)) and not list(hub.cache.glob("*/blobs/*"))
+
+
+def test_pull_says_what_it_will_do_first(hub, run, monkeypatch):
+    said = run("--dry-run").out
+    assert said.startswith("Q4_K_M, 16.8 GB") and "4-bit attention" in said and "sfumato quantize" in said
+    assert all(release.short in run("--list").out for release in RELEASES[:1] + RELEASES[-1:])
+    assert "there is no release" in refusal(run, "Q9")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    assert "HF_HOME" in refusal(run) and not hub.cache.exists()
+
+
+def test_pull_asks_only_on_a_terminal(hub, run, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("n\nn\n"))
+    assert "100%" in run("Q8_0").err
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    assert "Nothing was downloaded" in run("owner/tiny").out and found().name == "m-Q8_0.gguf"
+    assert "Ready" in run("owner/tiny", "--yes").out
+
+
+def test_the_default_is_the_last_whole_pull(hub, run, capsys, monkeypatch):
+    found("owner/mlx")  # loaded, not pulled
+    capsys.readouterr()
+    assert found() == MINI
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "mini" in line and "sfumato pull" in line
+    for name in ("Q8_0", "Q4_K_M", "owner/tiny"):
+        run(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.asked.clear()
+    assert found() == found("owner/tiny") and not capsys.readouterr().err
+    next(found().glob("model-*")).resolve().unlink()
+    assert found().name == found(GGUFS).name == "m-Q4_K_M.gguf"
+    assert "Ready" in run("Q8_0").out and found().name == "m-Q8_0.gguf"
+    assert "HF_HUB_OFFLINE" in refusal(run, "owner/tiny") and not hub.asked
+    assert "16.5 GB" in run("mlx-4bit", "--dry-run").out
+
+
+def test_an_update_is_for_pull_to_fetch(hub, run):
+    run("owner/tiny")
+    old, sent = found(), hub.sent
+    hub.commit = "2" * 40
+    hub.repositories["owner/tiny"]["generation_config.json"] = b'{"t_max": 0.7}'
+    assert found("owner/tiny") == old
+    run("owner/tiny")
+    assert open_checkpoint(found("owner/tiny")).sampler.t_max == 0.7 and found() != old and hub.sent == sent
+
+
+@pytest.mark.parametrize(
+    ("host", "card", "capability", "short"),
+    [(64, None, None, "Q8_0"), (22, None, None, "Q4_K_M"), (64, 79, (9, 0), "fp8"), (64, 47, (8, 6), "Q8_0"),
+     (64, 23, (8, 9), "nvfp4"), (32, 15, (8, 9), "mlx-4bit"), (32, 11, (8, 6), "mlx-4bit")],
+)  # fmt: skip
+def test_the_release_that_fits(monkeypatch, host, card, capability, short):
+    monkeypatch.setattr("sfumato.engine.memory.planning.room_on", lambda device: Room(host * GIB, card and card * GIB))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(card))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert best_release(torch.device("cuda:0" if card else "cpu")).short == short
+
+
+def test_when_nothing_fits_the_numbers_are_given(monkeypatch):
+    monkeypatch.setattr("sfumato.engine.memory.planning.room_on", lambda device: Room(8 * GIB))
+    assert all(part in refusal(best_release, torch.device("cpu")) for part in ("no release fits", "8.0 GiB"))
+
+
+def test_the_command_is_killed_resumes_and_then_runs_offline(hub, tmp_path):
+    """In processes of their own, which have only the standard variables to go by."""
+    environment = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment |= {"HOME": str(tmp_path / "home"), "PATH": os.defpath, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "sfumato"]
+    hub.budget, hub.stall = 300_000, threading.Event()
+    with subprocess.Popen([*command, "pull", "owner/tiny"], env=environment, stdin=subprocess.DEVNULL) as process:
+        deadline = time.monotonic() + 50
+        while not any(path.stat().st_size > 100_000 for path in hub.cache.glob("*/blobs/*.incomplete")):
+            assert process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+        process.send_signal(signal.SIGKILL)
+    hub.stall.set()
+    (partial,), hub.budget = hub.cache.glob("*/blobs/*.incomplete"), None
+    kept = partial.stat().st_size
+    subprocess.run([*command, "pull", "owner/tiny"], env=environment, stdin=subprocess.DEVNULL, check=True)
+    assert any(span.startswith(f"bytes={kept}-") for _, span, _ in hub.asked if span)
+
+    hub.asked.clear()
+    arguments = [*command, "run", "Hi", "--max-tokens", "3", "--steps", "1", "--device", "cpu"]
+    done = subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0 and "mini" not in done.stderr and not hub.asked

@@ -1,7 +1,6 @@
-import csv
 import json
+import os
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,12 +8,11 @@ from safetensors.torch import load_file, save_file
 from tiny import tiny_checkpoint
 
 import sfumato
-from sfumato.checkpoint import Stored, config_from_json, config_to_json, open_checkpoint, write_checkpoint
-from sfumato.checkpoint.folder import VISION, read_config
+from sfumato.checkpoint import config_from_json, config_to_json, find, open_checkpoint, write_checkpoint
+from sfumato.checkpoint.folder import read_config
 from sfumato.checkpoint.settings import sampler_from_json
 from sfumato.config import ModelConfig, SamplerConfig
 from sfumato.model import export
-from sfumato.model.weights import check_tensors
 
 GAIN = "model.decoder.layers.1.input_layernorm.weight"
 
@@ -47,17 +45,6 @@ def test_the_released_settings_are_our_defaults(release):
     assert sampler_from_json(settings) == (SamplerConfig(), {1, 106, 50})
 
 
-def test_every_released_text_tensor_has_a_place(release):
-    with (release / "checkpoint" / "tensors_bf16.tsv").open() as table:
-        shapes = {
-            row["name"]: tuple(map(int, row["shape"].split("x"))) for row in csv.DictReader(table, delimiter="\t")
-        }
-    text = {name: shape for name, shape in shapes.items() if not name.startswith(VISION)}
-    assert (len(shapes), len(text)) == (1047, 691)
-    tensors = {name: Stored(shape, "bf16") for name, shape in text.items()}
-    check_tensors(SimpleNamespace(config=ModelConfig(), tensors=tensors, path="the release", stored_name=str))
-
-
 def test_the_released_shape_survives_our_json_and_transformers():
     from transformers import DiffusionGemmaConfig
 
@@ -69,10 +56,14 @@ def test_shards_load_as_one_file_does(tiny, oracle, tmp_path):
     tiny_checkpoint(tmp_path, oracle, max_shard_size="200KB")
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) > 2 and torch.equal(logits(tmp_path), logits(tiny))
+    os.truncate(shards[-1], shards[-1].stat().st_size - 1)
+    with pytest.raises(sfumato.CheckpointError, match=f"{shards[-1].name} is damaged or incomplete"):
+        open_checkpoint(tmp_path)  # before any weight is read
     shards[1].unlink()
     assert shards[1].name in refusal(tmp_path)
-    edit_json(tmp_path / "model.safetensors.index.json", lambda index: index["weight_map"].update({GAIN: "../x"}))
-    assert "same folder" in refusal(tmp_path)
+    for shard in ("../x", "..", "/x", "..\\x", "C:x", "x\0", "", 5):
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {GAIN: shard}}))
+        assert "same folder" in refusal(tmp_path)
 
 
 def test_what_we_write_loads_here_and_in_transformers(tiny, folder, oracle):
@@ -141,10 +132,62 @@ def test_other_things_than_a_model(folder, tmp_path):
     assert "llama" in refusal(folder)
 
 
-def test_a_model_that_cannot_fit_is_refused_with_the_numbers(folder, monkeypatch):
-    (folder / "config.json").write_text(json.dumps(config_to_json(ModelConfig())))
-    monkeypatch.setattr("sfumato.engine.memory._room", lambda device: 24 * 2**30)
-    assert all(part in refusal(folder) for part in ("94.1 GiB", "24.0 GiB", "q4_0"))
+def test_a_gguf_is_known_by_its_suffix_or_its_content(tmp_path):
+    def found(path):
+        return find(path, approve=None)
+
+    (blob := tmp_path / "sha256-0123").write_bytes(b"GGUF")
+    (named := tmp_path / "model.GGUF").write_bytes(b"<html>")
+    (tmp_path / "mmproj-model.gguf").touch()
+    (tmp_path / "config.json").touch()
+    assert (found(blob), found(named), found(tmp_path)) == (blob, named, named)
+    (tmp_path / "second.gguf").touch()
+    assert "several GGUF files" in refusal(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    assert found(tmp_path) == tmp_path
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_pipe_is_not_waited_for(folder, name):
+    (folder / name).unlink()
+    os.mkfifo(folder / name)
+    assert "not an ordinary file" in refusal(folder) and "not an ordinary file" in refusal(folder / name)
+
+
+def edit_header(path, change):
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    change(header)
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda h: h[GAIN].update(shape=[1 << 40]), "bytes for"),
+        (lambda h: h[GAIN].update(shape=[-64, -1]), "malformed"),
+        (lambda h: h[GAIN].update(shape=[1] * 99 + [64]), "malformed"),
+        (lambda h: h[GAIN].update(dtype=["F32"]), "malformed"),
+        (lambda h: h[GAIN].update(data_offsets=[0, 256]), "does not begin where"),
+        (lambda h: h[GAIN].update(data_offsets=[-256, 0]), "malformed"),
+        (lambda h: h.pop(GAIN), "does not begin where"),
+        (lambda h: h.update({"a\n\x1b[2J": h.pop(GAIN)}), "a\\n\\x1b[2J"),
+        (lambda h: h.update(__metadata__={"x": " " * (33 << 20)}), "larger than 32 MiB"),
+    ],
+)
+def test_a_header_is_not_believed(folder, change, cause):
+    edit_header(folder / "model.safetensors", change)
+    assert cause in refusal(folder)
+
+
+def test_a_file_that_shrinks_after_it_was_opened(folder):
+    checkpoint = open_checkpoint(folder)
+    os.truncate(folder / "model.safetensors", 100)
+    with pytest.raises(sfumato.CheckpointError, match="ends inside"):
+        checkpoint.read(GAIN)
 
 
 def test_without_a_tokenizer_ids_still_work(folder):

@@ -1,7 +1,8 @@
-"""Find, read and write models. The format is a Hugging Face folder; nothing in one is ever run or unpickled."""
+"""Find, read and write models: Hugging Face folders and GGUF files. Nothing in one is ever run or unpickled."""
 
 from sfumato.checkpoint.base import Checkpoint, Stored
-from sfumato.checkpoint.find import MINI, REAL_MODEL, find, is_mini, open_checkpoint
+from sfumato.checkpoint.find import MINI, find, is_mini, open_checkpoint
+from sfumato.checkpoint.hub import REAL_MODEL
 from sfumato.checkpoint.settings import config_from_json, config_to_json
 from sfumato.checkpoint.write import write_checkpoint, write_whole
 

@@ -1,75 +1,92 @@
-"""From the name a user gives to a folder on this machine."""
+"""From the name a user gives to a folder or a GGUF file on this machine."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from sfumato.checkpoint import hub
 from sfumato.checkpoint.base import Checkpoint
-from sfumato.checkpoint.folder import Folder, read_config
+from sfumato.checkpoint.files import opened
+from sfumato.checkpoint.folder import Folder
+from sfumato.checkpoint.gguf import GgufFile
+from sfumato.checkpoint.hub.names import gguf_files
 from sfumato.config import ModelConfig
-from sfumato.errors import CheckpointError, SfumatoError
+from sfumato.errors import CheckpointError
 
-REAL_MODEL = "google/diffusiongemma-26B-A4B-it"
 MINI = Path(__file__).parents[1] / "mini"
-
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILES = ["config.json", "generation_config.json", "tokenizer.json", "model*.safetensors*"]
-
 
 Approve = Callable[[ModelConfig, int | None], object]
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    if path.is_dir():
-        return Folder(path)
-    from sfumato.checkpoint.gguf import GgufFile
-
-    return GgufFile(path)
+    return Folder(path) if path.is_dir() else GgufFile(path)
 
 
 def is_mini(path: Path) -> bool:
-    return path == MINI
+    return path.resolve() == MINI.resolve()
 
 
 def find(model: str | os.PathLike[str] | None, approve: Approve) -> Path:
-    """`approve` sees a repository's shape before its weights are downloaded, and may refuse it by raising."""
+    """Before a download, `approve` sees the model's shape and the bytes of its text weights if they are quantised.
+
+    It may refuse by raising.
+    """
     if model is None:
-        print(f"sfumato: using mini, a tiny demonstration model. The real one: --model {REAL_MODEL}", file=sys.stderr)
-    if model is None or model == "mini":
+        return hub.last_pulled() or _announced_mini()
+    if model == "mini":
         return MINI
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise CheckpointError(f"model must be a folder, a repository (owner/name) or 'mini', not {model!r:.40}")
-    name = os.path.expanduser(model)
-    if os.path.isdir(name):
-        files = [] if os.path.exists(f"{name}/config.json") else list(Path(name).glob("*.gguf"))
-        return files[0] if len(files) == 1 else Path(name)
-    if os.path.isfile(name):
-        with open(name, "rb") as file:
-            if name.lower().endswith(".gguf") or file.read(4) == b"GGUF":
-                return Path(name)
-    if os.path.exists(name):
-        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")
-    if isinstance(model, str) and _REPOSITORY.fullmatch(name) and not os.path.isdir(os.path.dirname(name)):
-        return _download(name, approve)
-    raise CheckpointError(f"no such model folder: {name}")
+        raise CheckpointError(f"model must be a folder, a GGUF file, owner/name or 'mini', not {model!r:.40}")
+    text = os.path.expanduser(model)
+    if os.path.isdir(text):
+        return _in_folder(Path(text))
+    if os.path.exists(text):
+        return _gguf_file(Path(text))
+    name = hub.Name.parse(text) if isinstance(model, str) else None
+    if name and not name.repository.endswith(".gguf") and not os.path.isdir(os.path.dirname(text)):
+        return _repository(name, approve)
+    if release := hub.release_named(text):  # it could be a mistyped folder, so it starts no download
+        if here := hub.cached(release.name):
+            return here
+        raise CheckpointError(f"{text} is not a folder here; `sfumato pull {release.short}` gets that release")
+    raise CheckpointError(f"no such model folder or GGUF file: {text}")
 
 
-def _download(repository: str, approve: Approve) -> Path:
-    import huggingface_hub as hub
+def _announced_mini() -> Path:
+    line = f"using mini, a tiny demonstration model. `sfumato pull` gets the real one, {hub.REAL_MODEL}"
+    print(f"sfumato: {line}", file=sys.stderr)
+    return MINI
 
+
+def _in_folder(folder: Path) -> Path:
+    """A folder of GGUF files may have a config.json too, but then it has no safetensors."""
+    files = gguf_files(path.name for path in folder.glob("*"))
+    if not files or ((folder / "config.json").exists() and any(folder.glob("*.safetensors*"))):
+        return folder
+    if len(files) > 1:
+        raise CheckpointError(f"{folder} has several GGUF files; name one, such as {files[0]!r}")
+    return folder / files[0]
+
+
+def _gguf_file(path: Path) -> Path:
+    """The caches of Hugging Face and Ollama name a file by its hash, with no suffix."""
+    with opened(path) as file:
+        if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF":
+            return path
+    raise CheckpointError(f"{path} is a file, but not a GGUF; give the folder that holds config.json and the weights")
+
+
+def _repository(name: hub.Name, approve: Approve) -> Path:
+    """A whole copy is used without asking the Hub: an update of many gigabytes is for `sfumato pull` to start."""
+    here = hub.cached(name)
+    if here and (here.is_file() or (here / "tokenizer.json").exists()):  # another program may have left it out
+        return here
     try:
-        approve(read_config(Path(hub.hf_hub_download(repository, "config.json"))), None)
-        return Path(hub.snapshot_download(repository, allow_patterns=_FILES))
-    except SfumatoError:
+        download = hub.look_up(name)
+    except hub.Unreachable:
+        if here:
+            return here
         raise
-    except hub.errors.GatedRepoError:
-        cause = "it is gated: accept its terms on huggingface.co, then run `hf auth login`"
-    except hub.errors.RepositoryNotFoundError:
-        cause = "there is no such repository, or it is private"
-    except hub.errors.LocalEntryNotFoundError:
-        cause = "it is not in the local cache, and Hugging Face is out of reach or refuses it"
-    except Exception as error:  # the client's network errors share no base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-    raise CheckpointError(f"{repository} is not a folder here and cannot be downloaded: {cause}")
+    approve(download.config, download.packed_bytes)
+    return download.fetch()

@@ -1,0 +1,46 @@
+"""`owner/name`, `owner/name:Q4_K_M`, and the GGUF file that the second means."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
+_PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+class Name(NamedTuple):
+    repository: str
+    tag: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Name | None":
+        return cls(found[1], found[2]) if (found := _NAME.fullmatch(text)) else None
+
+    def __str__(self) -> str:
+        return f"{self.repository}:{self.tag}" if self.tag else self.repository
+
+
+def gguf_files(files: Iterable[str], tag: str | None = None) -> list[str]:
+    """One for each model: no image projector, and no part but the first. With a tag, the plainest name that has it."""
+    models = [file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower()]
+    models = sorted(file for file in models if not (part := _PART.search(file)) or int(part[1]) == 1)
+    if tag is None:
+        return models
+    ending = re.compile(rf"(^|[-.]){re.escape(tag.lower().removesuffix('.gguf'))}$")
+    return sorted((file for file in models if ending.search(_stem(file).lower())), key=len)[:1]
+
+
+def tags(files: Iterable[str]) -> str:
+    return ", ".join(sorted({re.split(r"[-.]", _stem(file))[-1] for file in gguf_files(files)}))
+
+
+def parts(file: str) -> list[str]:
+    """All the files of a model that may be split."""
+    if not (part := _PART.search(file)):
+        return [file]
+    return [_PART.sub(f"-{n:05}-of-{part[2]}", file) for n in range(1, max(1, int(part[2])) + 1)]
+
+
+def _stem(file: str) -> str:
+    return PurePosixPath(_PART.sub("", file)).stem

@@ -1,0 +1,89 @@
+"""Read a model's settings and headers on the Hub, so that a wrong one is refused before its weights are fetched."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from sfumato.checkpoint.files import MAX_JSON_BYTES
+from sfumato.checkpoint.folder import read_config
+from sfumato.checkpoint.gguf.header import PLAIN_BYTES, TYPES, Entry, Keys, check_ranges, read_header
+from sfumato.checkpoint.gguf.settings import check_architecture, config_from_keys
+from sfumato.checkpoint.hub.transfer import RemoteFile
+from sfumato.checkpoint.schemes import read_scheme
+from sfumato.checkpoint.shards import header_length, parse_header, shard_names
+from sfumato.config import ModelConfig
+from sfumato.errors import CheckpointError, OptionError
+
+_READ_AHEAD = 8 << 20
+_EMBEDDING = "token_embd.weight"
+
+
+def preview_settings(name: str, files: list[RemoteFile]) -> tuple[ModelConfig, bool, list[str]]:
+    """The shape, whether the weights are quantised, and the names of the shards."""
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for file in files:
+            (folder / file.name).write_bytes(file.read(0, MAX_JSON_BYTES + 1))
+        try:
+            return read_config(folder / "config.json"), bool(read_scheme(folder).usual), shard_names(folder)
+        except CheckpointError as error:
+            raise CheckpointError(str(error).replace(str(folder), name)) from None
+
+
+def text_bytes(shard: RemoteFile) -> int:
+    with _blamed(shard):
+        header = shard.read(8, 8 + header_length(shard.read(0, 8), shard.size))
+        return sum(entry.end - entry.start for entry in parse_header(header, shard.size, shard.link))
+
+
+def preview_gguf(parts: list[RemoteFile]) -> tuple[ModelConfig, int | None]:
+    """The shape, and the bytes of the weights if they are quantised."""
+    keys: Keys = {}
+    tensors: dict[str, Entry] = {}
+    for part in parts:
+        with _blamed(part):
+            header = read_header(io.BufferedReader(_Reader(part), _READ_AHEAD), part.size)
+            keys, tensors = keys or header.keys, tensors | header.tensors
+            check_architecture(keys)
+            check_ranges(header.tensors, part.size)
+    with _blamed(parts[0]):
+        if _EMBEDDING not in tensors:
+            raise OptionError(f"the tensor {_EMBEDDING} is missing")
+        config = config_from_keys(keys, tensors[_EMBEDDING].shape[0])
+    plain = all(TYPES[entry.code] in PLAIN_BYTES for entry in tensors.values())
+    return config, None if plain else sum(part.size for part in parts)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._file.read(self._at, self._at + len(buffer))
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+
+@contextmanager
+def _blamed(file: RemoteFile) -> Iterator[None]:
+    """Only for what the file holds. The network's errors pass."""
+    try:
+        yield
+    except OptionError as error:
+        raise CheckpointError(f"{file.repository}/{file.name}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file.repository}/{file.name} is damaged: {error}") from None

@@ -1,0 +1,132 @@
+"""Fetch one file into the Hugging Face cache, going on from wherever the last attempt stopped.
+
+huggingface_hub's own downloader starts a file anew in each process, and the files here have up to 50 GB. So only its
+session, with the token, the proxy and the offline switch, is used.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import huggingface_hub as hub
+from huggingface_hub import constants
+
+from sfumato.checkpoint.hub.cache import cache_root, storage
+from sfumato.errors import CheckpointError
+
+_WINDOW = 4 << 30  # asked for at a time: the Hub's servers send no single reply above 50 GB
+_PAUSES = (1, 2, 4, 8)  # seconds before each further attempt that has brought nothing
+
+
+class RemoteFile(NamedTuple):
+    repository: str
+    commit: str
+    name: str
+    size: int
+    hash: str  # SHA-256 for a large file, and Git's SHA-1 for a small one
+
+    @property
+    def link(self) -> Path:
+        return storage(self.repository) / "snapshots" / self.commit / self.name
+
+    @property
+    def blob(self) -> Path:
+        return storage(self.repository) / "blobs" / self.hash
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_name(f"{self.hash}.sfumato.incomplete")
+
+    @property
+    def is_here(self) -> bool:
+        return _size(self.link) == self.size
+
+    @property
+    def missing(self) -> int:
+        """Bytes still to fetch."""
+        if self.is_here or _size(self.blob) == self.size:
+            return 0
+        return max(0, self.size - (_size(self.partial) or 0))
+
+    def read(self, start: int, end: int) -> bytes:
+        """A part of the file, without keeping it."""
+        if self.is_here:
+            with self.link.open("rb") as file:
+                file.seek(start)
+                return file.read(max(0, min(end, self.size) - start))
+        return b"".join(self._stream(start, min(end, self.size)))
+
+    def fetch(self, advance: Callable[[int], object]) -> None:
+        from huggingface_hub.utils import WeakFileLock
+
+        lock = cache_root() / ".locks" / storage(self.repository).name / f"{self.hash}.lock"
+        for path in (lock, self.blob, self.link):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):  # the one that huggingface_hub takes
+            if self.is_here:
+                return
+            if _size(self.blob) != self.size:
+                self._complete(advance)
+                self.partial.replace(self.blob)
+            self._publish()
+
+    def _complete(self, advance: Callable[[int], object]) -> None:
+        digest = hashlib.sha256() if len(self.hash) == 64 else hashlib.sha1(b"blob %d\0" % self.size)
+        with self.partial.open("a+b") as file:
+            file.seek(0)
+            hashlib.file_digest(file, lambda: digest)
+            for chunk in self._stream(file.tell(), self.size):
+                file.write(chunk)
+                digest.update(chunk)
+                advance(len(chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        if digest.hexdigest() != self.hash:
+            self.partial.unlink()
+            raise CheckpointError(f"{self.name} arrived damaged (its checksum is wrong) and was discarded; try again")
+
+    def _publish(self) -> None:
+        self.link.unlink(missing_ok=True)
+        try:
+            if getattr(constants, "HF_HUB_DISABLE_SYMLINKS", False):
+                raise OSError
+            self.link.symlink_to(os.path.relpath(self.blob, self.link.parent))
+        except OSError:  # Windows, mostly: there the cache holds the files themselves
+            self.blob.replace(self.link)
+
+    def _stream(self, at: int, end: int) -> Iterator[bytes]:
+        pauses = iter(_PAUSES)
+        while at < end:
+            try:
+                for chunk in self._request(at, min(end, at + _WINDOW)):
+                    at, pauses = at + len(chunk), iter(_PAUSES)
+                    yield chunk
+            except Exception as error:  # the client's network errors share no base class
+                status = error.response.status_code if isinstance(error, hub.errors.HfHubHTTPError) else 500
+                if (status < 500 and status not in (408, 429)) or (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    def _request(self, start: int, end: int) -> Iterator[bytes]:
+        from huggingface_hub.utils import build_hf_headers
+
+        url = hub.hf_hub_url(self.repository, self.name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        # The client drops the token when it is redirected to another host.
+        with hub.get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
+            hub.hf_raise_for_status(reply)
+            at = start if reply.status_code == 206 else 0  # a server may ignore the range, and send it all
+            for chunk in reply.iter_bytes():
+                if wanted := chunk[max(0, start - at) : end - at]:
+                    yield wanted
+                if (at := at + len(chunk)) > end:
+                    return
+        if at < end:
+            raise ConnectionError(f"the reply ended {end - at:,} bytes early")
+
+
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None

@@ -1,0 +1,136 @@
+"""`sfumato pull`: get the release that fits this machine."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sfumato.cli.options import Device
+from sfumato.cli.terminal import complain, harmless
+from sfumato.config import ModelConfig
+from sfumato.errors import OptionError
+
+if TYPE_CHECKING:
+    import torch
+
+    from sfumato.checkpoint.hub import Download, Release
+    from sfumato.engine.memory import Plan
+
+# Best first. Q4_K_M is last because of these it alone has 4-bit attention. A CPU is slow with FP8 and 16-bit matrices.
+_FOR_CPU = ("Q8_0", "Q4_K_M")
+_FOR_GPU = ("Q8_0", "nvfp4", "mlx-4bit", "Q4_K_M")
+
+
+def pull(
+    release: Annotated[
+        str | None,
+        typer.Argument(metavar="[RELEASE]", help="A name from --list, owner/name, or owner/name:Q4_K_M."),
+    ] = None,
+    show_list: Annotated[bool, typer.Option("--list", metavar="", help="List the releases, and which fit.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", metavar="", help="Only say what would be fetched.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", metavar="", help="Do not ask first.")] = False,
+    device: Device = None,
+) -> None:
+    """Download the model, by default in the release that fits this machine."""
+    from sfumato.checkpoint import hub
+    from sfumato.ops import choose_device
+
+    where = choose_device(device)
+    if show_list:
+        return _list(where)
+    known = best_release(where) if release is None else hub.release_named(release)
+    if (name := known.name if known else hub.Name.parse(release or "")) is None:
+        shorts = ", ".join(one.short for one in hub.RELEASES)
+        raise OptionError(f"there is no release {release!r:.80}; give one of {shorts}, or owner/name")
+    _say(f"{known.short}, {known.gigabytes:.1f} GB: {name}\nTrade-off: {known.trade_off}." if known else str(name))
+    try:
+        download = hub.look_up(name)
+    except hub.Unreachable as error:
+        path = hub.cached(name)
+        if path is None and not (dry_run and known):
+            raise
+        complain("the Hub was not asked for updates; using the copy in the cache" if path else error)
+    else:
+        _describe(download, where)
+        download.check_disk()
+        if dry_run or not (yes or not download.missing or _confirmed()):
+            return _say("Nothing was downloaded.")
+        path = download.fetch()
+    if path and not dry_run:
+        hub.remember(path)
+        _say(f"Ready: {path}\nsfumato now uses it when no --model is given.")
+
+
+def best_release(device: "torch.device") -> "Release":
+    """The best that fits with a long context; failing that, the one that comes nearest."""
+    import torch
+
+    from sfumato.checkpoint.hub import RELEASES
+    from sfumato.engine.memory import AGENT_CONTEXT
+
+    order: tuple[str, ...] = _FOR_CPU
+    if device.type == "cuda":
+        order = ("fp8", *_FOR_GPU) if torch.cuda.get_device_capability(device) >= (8, 9) else _FOR_GPU
+    releases = {one.short: one for one in RELEASES}
+    plans = {short: _plan(device, releases[short].packed_bytes) for short in order}
+    costs = {
+        short: (-min(plan.context, AGENT_CONTEXT), plan.host_layers)
+        for short, plan in plans.items()
+        if not isinstance(plan, OptionError)
+    }
+    if not costs:
+        raise OptionError(f"no release fits this machine. With {order[-1]}, {plans[order[-1]]}")
+    return releases[min(costs, key=costs.__getitem__)]
+
+
+def _plan(device: "torch.device", packed_bytes: int | None, config: ModelConfig | None = None) -> "Plan | OptionError":
+    """What `load` would make of it."""
+    from sfumato.engine.loader import Loader
+
+    loader, config = Loader(device=str(device)), config or ModelConfig()
+    try:
+        return loader.plan(config, loader.estimate(config, packed_bytes))
+    except OptionError as error:
+        return error
+
+
+def _list(device: "torch.device") -> None:
+    from sfumato.checkpoint.hub import RELEASES, cached
+
+    for release in RELEASES:
+        plan = _plan(device, release.packed_bytes)
+        if isinstance(plan, OptionError):
+            fit = "does not fit"
+        else:
+            fit = f"fits with a context of {plan.context:,}"
+            fit += f", with {plan.host_layers} layers' experts in host memory" * bool(plan.host_layers)
+        fit += "; downloaded" * bool(cached(release.name))
+        _say(f"{release.short:13}{release.gigabytes:.1f} GB, {fit}\n{'':13}{release.name}\n{'':13}{release.trade_off}")
+
+
+def _describe(download: "Download", device: "torch.device") -> None:
+    """What does not fit may still be wanted, for `sfumato quantize` or another machine."""
+    plan = _plan(device, download.packed_bytes, download.config)
+    if isinstance(plan, OptionError):
+        complain(f"warning: as it is, it does not fit: {plan}")
+    else:
+        _say("\n".join(plan.lines()))
+    if download.missing:
+        _say(f"To download: {_size(download.missing)} of {_size(download.size)}. If it is cut short, run this again.")
+
+
+def _confirmed() -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        return True
+    try:
+        return input("Download it? [Y/n] ").strip().lower() in ("", "y", "yes")
+    except EOFError:
+        return False
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _say(text: str) -> None:
+    print(harmless(text), flush=True)
