@@ -65,9 +65,9 @@ def long(options):
                 before, peak, seconds = fresh.submit(read_prompt, folder, tokens, options.backend).result()
             growths.append(growth := peak - before)
             print(f"{tokens:8,} {seconds:8.1f} {peak / MIB:9.1f} {growth / MIB:11.1f} {growth / tokens:14.0f}")
-    # The short prompt fits in part in memory that the allocator already holds, and huge pages come 2 MiB at a time.
-    linear = growths[1] <= 10 * (growths[0] + 2 * MIB)
-    print(f"10 times the length took {growths[1] / growths[0]:.1f} times the memory: {'ok' if linear else 'FAILED'}")
+    bound = 10 * (growths[0] + 2 * MIB)  # memory comes in huge pages, so the short run may read one too few
+    linear = growths[1] <= bound
+    print(f"linear growth allows {bound / MIB:.1f} MiB: {'ok' if linear else 'FAILED'}")
     return linear
 
 
@@ -107,10 +107,9 @@ def model(options):
     peak, timings = resident(), reply.timings
     print(f"prefill of {length:<4}       {timings.prefill:7.1f} s")
     print(f"a step                {(timings.total - timings.prefill) / reply.steps:7.1f} s")
-    print(
-        f"peak with a full cache{peak / GIB:7.2f} GiB; planned {plans[0].on_host / GIB:.2f}; limit {options.limit_gib:g}"
-    )
-    return peak <= options.limit_gib * GIB
+    planned, limit = plans[0].on_host / GIB, options.limit_gib
+    print(f"peak with a full cache{peak / GIB:7.2f} GiB; planned {planned:.2f}; limit {limit:g}")
+    return peak <= limit * GIB
 
 
 if __name__ == "__main__":
