@@ -17,14 +17,13 @@ import tokenizers
 import torch
 
 from sfumato.checkpoint import Stored
-from sfumato.checkpoint.gguf import settings_to_keys, tokenizer_to_keys, write_gguf
+from sfumato.checkpoint.gguf import FILE_TYPES, settings_to_keys, tokenizer_to_keys, write_gguf
 from sfumato.config import ModelConfig, SamplerConfig
 from sfumato.evals.synthetic import real_shape, synthetic_weight
 from sfumato.model import Slot, slots
 from sfumato.ops.random import SIBLINGS, random_embedding
 from sfumato.quant import FORMATS, MIXES, RECIPES, Blocks, Weight, format_in_mix, pack
 
-FILE_TYPES = {"q4_k_m": 15, "q5_k_m": 17, "q6_k": 18, "q8_0": 7, "q4_0": 2}  # llama.cpp's numbers
 POOL = 4096  # distinct blocks of each kind
 
 

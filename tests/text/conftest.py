@@ -40,4 +40,4 @@ def ids_of(make_backend):
 
 @pytest.fixture(scope="session")
 def real(real_tokenizer_file):
-    return Tokenizer.from_file(real_tokenizer_file)
+    return Tokenizer(tokenizers.Tokenizer.from_file(str(real_tokenizer_file)))

@@ -51,18 +51,9 @@ def test_only_valid_text_is_encoded(small, text, message):
         small.encode(text)
 
 
-@pytest.mark.parametrize("content", [None, b"", b"{}", b'{"model": {"type": "BPE", "voc', b"\xff\x00"])
-def test_a_missing_or_damaged_file(tmp_path, content):
-    if content is not None:
-        (tmp_path / "tokenizer.json").write_bytes(content)
-    with pytest.raises(CheckpointError, match=r"^cannot read the tokenizer .*tokenizer\.json: .+$"):
-        Tokenizer.from_file(tmp_path / "tokenizer.json")
-
-
-def test_another_models_tokenizer(tmp_path, make_backend):
-    make_backend(special=["<bos>", "<eos>"]).save(str(tmp_path / "other.json"))
-    with pytest.raises(CheckpointError, match=r"other\.json: the tokenizer has no <\|turn> token"):
-        Tokenizer.from_file(tmp_path / "other.json")
+def test_another_models_tokenizer(make_backend):
+    with pytest.raises(CheckpointError, match=r"the tokenizer has no <\|turn> token"):
+        Tokenizer(make_backend(special=["<bos>", "<eos>"]))
 
 
 def test_the_released_tokenizer(real):

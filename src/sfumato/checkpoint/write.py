@@ -50,6 +50,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except BrokenPipeError:  # the caller's output, not this file
+        raise
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from None
     finally:

@@ -1,10 +1,7 @@
 """Text to ids and back, with the promise that text never turns into a control token."""
 
-import json
-import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import tokenizers
 
@@ -28,18 +25,6 @@ class Tokenizer:
         special = [index for index, token in backend.get_added_tokens_decoder().items() if token.special]
         self.special_ids: frozenset[int] = frozenset([*special, *(self.marker(marker.value) for marker in Marker)])
         self._never_text = self.special_ids - {backend.token_to_id("<unk>")}
-
-    @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> "Tokenizer":
-        try:
-            content = Path(path).read_bytes()
-            backend = tokenizers.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
-        except Exception as error:  # the library raises nothing more specific
-            raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
-        try:
-            return cls(backend)
-        except CheckpointError as error:
-            raise CheckpointError(f"{path}: {error}") from None
 
     def marker(self, spelling: str) -> int:
         """The id of a control token such as `<turn|>`."""

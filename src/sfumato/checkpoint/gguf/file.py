@@ -2,9 +2,6 @@
 
 import os
 import re
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +9,7 @@ import tokenizers
 import torch
 
 from sfumato.checkpoint.base import Checkpoint, Stored
+from sfumato.checkpoint.files import blamed, opened
 from sfumato.checkpoint.gguf.header import TYPES, Entry, Keys, check_ranges, read_header, size_of
 from sfumato.checkpoint.gguf.names import ROPE_DIVISORS, VISION, gguf_name, release_name
 from sfumato.checkpoint.gguf.settings import check_architecture, config_from_keys, sampler_from_keys, with_rope_divisors
@@ -32,7 +30,7 @@ class GgufFile(Checkpoint):
         self.files: dict[Path, tuple[int, int]] = {}  # each part, with its size and age when it was opened
         self._entries: dict[str, tuple[Path, Entry]] = {}
         self.keys = self._open(path)
-        with _blamed(path):
+        with blamed(path):
             if (count := check_integer("split.count", self.keys.get("split.count", 1), 0, 1024)) > 1:
                 self.keys = self._open_parts(count)
             check_architecture(self.keys)
@@ -44,7 +42,8 @@ class GgufFile(Checkpoint):
                     raise CheckpointError(f"{path} has an unexpected tensor {name:.80}")
             self.config = config_from_keys(self.keys, self._entry("token_embd.weight").shape[0])
             if not all(self.config.is_sliding):
-                self._entry(ROPE_DIVISORS, most=1 << 16)
+                if self._entry(ROPE_DIVISORS).shape != (pairs := self.config.full.head_size // 2,):
+                    raise OptionError(f"{ROPE_DIVISORS} must hold {pairs} divisors, one for each pair of a global head")
                 self.config = with_rope_divisors(self.config, unpack(self.read(ROPE_DIVISORS), torch.float32))
             self.sampler = sampler_from_keys(self.keys)
             self.stop_ids = stop_ids_from_keys(self.keys, self.config.vocab)
@@ -54,7 +53,7 @@ class GgufFile(Checkpoint):
         path, (shape, code, offset) = self._entries[gguf_name(name)]
         format = TYPES[code]
         data = np.empty(size_of(shape, format), np.uint8)  # NumPy asks for huge pages, where torch does not
-        with _blamed(path), path.open("rb") as file:
+        with opened(path) as file:
             file.seek(offset)
             if file.readinto(data.data) < data.size or _version(os.fstat(file.fileno())) != self.files[path]:
                 raise OptionError("the file changed while it was being read")
@@ -69,18 +68,16 @@ class GgufFile(Checkpoint):
         return weight
 
     def tokenizer(self) -> tokenizers.Tokenizer | None:
-        with _blamed(self.path):
+        with blamed(self.path):
             return tokenizer_from_keys(self.keys, self.config.vocab)
 
     def stored_name(self, name: str) -> str:
         return gguf_name(name)
 
     def _open(self, path: Path) -> Keys:
-        with _blamed(path):
-            if not stat.S_ISREG((status := path.stat()).st_mode):  # opening a pipe would wait for ever
-                raise OptionError("not a regular file")
-            with path.open("rb") as file:
-                keys, tensors = read_header(file, status.st_size)
+        with opened(path) as file:
+            status = os.fstat(file.fileno())
+            keys, tensors = read_header(file, status.st_size)
             if "general.architecture" in keys:  # said first: a file of another model is wrong whatever its types
                 check_architecture(keys)
             check_ranges(tensors, status.st_size)
@@ -101,27 +98,11 @@ class GgufFile(Checkpoint):
             self._open(part)
         return keys
 
-    def _entry(self, name: str, most: int | None = None) -> Entry:
+    def _entry(self, name: str) -> Entry:
         if name not in self._entries:
             raise CheckpointError(f"{self.path} lacks tensor {name}")
-        entry = self._entries[name][1]
-        if most and size_of(entry.shape, TYPES[entry.code]) > most:
-            raise OptionError(f"{name} has shape {list(entry.shape)}, which is far too large")
-        return entry
+        return self._entries[name][1]
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
-
-
-@contextmanager
-def _blamed(path: Path) -> Iterator[None]:
-    """Whatever goes wrong with a file becomes one line that names it."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from None
-    except OptionError as error:
-        raise CheckpointError(f"{path}: {error}") from None

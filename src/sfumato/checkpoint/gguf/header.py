@@ -104,10 +104,7 @@ def size_of(shape: tuple[int, ...], format: str) -> int:
 
 
 def _check_magic(start: bytes) -> None:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if text.startswith(b"version https://git-lfs"):
-        raise OptionError("a Git LFS pointer, not the weights; run `git lfs pull`")
-    if text.startswith(b"<"):
+    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         raise OptionError("an HTML page, not a GGUF file; the download link led to a web page")
     if not start.startswith(MAGIC):
         raise OptionError(f"not a GGUF file: it begins with {start[:8]!r}" if start else "the file is empty")

@@ -15,6 +15,7 @@ from sfumato.config import AttentionConfig, ModelConfig, SamplerConfig, check_in
 from sfumato.errors import OptionError
 
 ARCHITECTURE = "diffusion-gemma"
+FILE_TYPES = {"q4_0": 2, "q8_0": 7, "q4_k_m": 15, "q5_k_m": 17, "q6_k": 18}  # llama.cpp's numbers, a mere label
 
 _OWN = f"{ARCHITECTURE}."
 _PATTERN, _CANVAS = f"{_OWN}attention.sliding_window_pattern", "diffusion.canvas_length"
@@ -88,10 +89,8 @@ def config_from_keys(keys: Keys, vocab: int) -> ModelConfig:
 def with_rope_divisors(config: ModelConfig, divisors: Tensor) -> ModelConfig:
     """GGUF says which pairs of a global head stand still by dividing their frequencies by a huge number."""
     size, turning = config.full.head_size, int((divisors == 1).sum())
-    if divisors.shape != (size // 2,) or not (divisors[turning:] >= _STILL**0.5).all():
-        raise OptionError(
-            f"{ROPE_DIVISORS} must be {size // 2} divisors, 1 and then 1e30; other scaling is unsupported"
-        )
+    if not (divisors[turning:] >= _STILL**0.5).all():
+        raise OptionError(f"{ROPE_DIVISORS} must be a run of 1 and then of 1e30; other scaling is not supported")
     fraction = 2 * turning / size
     if fraction * size < 2 * turning:  # the network rounds this product down
         fraction = math.nextafter(fraction, 1)

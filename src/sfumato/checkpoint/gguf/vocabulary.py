@@ -4,8 +4,11 @@ The keys hold only the tokens, their types and the merges. The name `gemma4` sta
 another design travels whole, as JSON, in a key that the format has for the purpose.
 """
 
+import gc
 import json
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -15,7 +18,7 @@ from sfumato.checkpoint.settings import STOP_IDS
 from sfumato.config import check_integer
 from sfumato.errors import OptionError
 
-# The released tokenizer's longest token has 31 characters, and 24 tokens are special.
+# The released tokenizer's longest token has 93 bytes, and 24 tokens are special.
 MAX_TOKEN, MAX_SPECIAL = 1024, 1 << 14
 
 _MODEL, _TOKENS, _TYPES, _MERGES = (f"tokenizer.ggml.{key}" for key in ("model", "tokens", "token_type", "merges"))
@@ -53,8 +56,6 @@ def tokenizer_from_keys(keys: Keys, vocab: int) -> Tokenizer | None:
     tokens, types = _list(keys, _TOKENS, str), _list(keys, _TYPES, int)
     if not 0 < len(tokens) <= vocab or len(types) != len(tokens):
         raise OptionError(f"it has {len(tokens):,} tokens and {len(types):,} token types for {vocab:,} embedding rows")
-    if len(longest := max(tokens, key=len)) > MAX_TOKEN:
-        raise OptionError(f"token {tokens.index(longest)} has {len(longest):,} characters; the limit is {MAX_TOKEN:,}")
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     if len(ids) < len(tokens):
         raise OptionError(f"the token {next(t for n, t in enumerate(tokens) if ids[t] != n)!r:.40} appears twice")
@@ -64,9 +65,7 @@ def tokenizer_from_keys(keys: Keys, vocab: int) -> Tokenizer | None:
     if _MERGES not in keys and len(tokens) > _MOST_WITHOUT_MERGES:  # gguf-py leaves out a toy's empty list
         raise OptionError(f"the key {_MERGES} is missing, so text would be cut into single letters")
 
-    unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
-    merges = _merges(_list(keys, _MERGES, str), ids)
-    tokenizer = Tokenizer(models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown))
+    tokenizer = Tokenizer(_bpe(ids, _list(keys, _MERGES, str)))
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
@@ -101,29 +100,58 @@ def tokenizer_to_keys(tokenizer: Tokenizer | None, vocab: int, stop_ids: frozens
     return keys if rebuilt is not None and _design(rebuilt) == design else keys | {_WHOLE: tokenizer.to_str()}
 
 
-def _merges(lines: list[str], ids: dict[str, int]) -> list[tuple[str, str]]:
-    """Checked here because the library answers some bad merges with a panic, which it prints."""
-    merges = []
-    for line in lines:
-        left, _, right = line.partition(" ")
-        if _SPACE in line and left + right not in ids:
-            left, right = left.replace(_SPACE, " "), right.replace(_SPACE, " ")
-        if left + right not in ids or left not in ids or right not in ids:
-            raise OptionError(f"the merge {line!r:.60} does not join two tokens into a third")
-        merges.append((left, right))
-    return merges
+def _bpe(ids: dict[str, int], lines: list[str]) -> models.BPE:
+    """There are half a million merges, so each step here is one call rather than a loop."""
+    if " " in "".join(ids):  # a merge with a space in it never applies: the normaliser leaves none
+        lines = [line for line in lines if _SPACE not in line or line.replace(" ", "") in ids]
+    _check_lengths(ids, lines)
+    pieces = " ".join(lines).split(" ") if lines else []
+    if len(pieces) != 2 * len(lines):
+        raise OptionError(f"each of {_MERGES} must be two pieces with a space between them")
+    unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
+    with _library(f"{_MERGES} does not fit the tokens"), _no_collections():
+        merges = list(zip(pieces[0::2], pieces[1::2], strict=True))
+        return models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
 
 
 def _from_json(text: Any, vocab: int) -> Tokenizer:
-    try:
-        model = json.loads(text)["model"]
-        if model["type"] == "BPE":
-            _merges([line if isinstance(line, str) else " ".join(line) for line in model["merges"]], model["vocab"])
+    with _library(f"{_WHOLE} is not a tokenizer"):
+        if (model := json.loads(text)["model"]).get("merges"):
+            _check_lengths(model["vocab"], [m if isinstance(m, str) else " ".join(m) for m in model["merges"]])
         tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise OptionError(f"{_WHOLE} is not a tokenizer: {str(error)!r:.120}") from None
     _check_ids(tokenizer, vocab)
     return tokenizer
+
+
+def _check_lengths(tokens: Iterable[str], lines: list[str]) -> None:
+    """The library answers a merge that is longer than every token with a panic, which it prints."""
+    token, line = (max(map(len, map(str.encode, texts)), default=0) for texts in (tokens, lines))
+    if token > MAX_TOKEN:
+        raise OptionError(f"a token has {token:,} bytes; the limit is {MAX_TOKEN:,}")
+    if line - 1 > token:
+        raise OptionError("a merge is longer than any token")
+
+
+@contextmanager
+def _library(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # it raises plain Exception, and its panics are not even that
+        raise OptionError(f"{problem}: {str(error)!r:.120}") from None
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Making a pair for each merge would set off the garbage collector again and again, to no purpose."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _check_ids(tokenizer: Tokenizer, vocab: int) -> None:
@@ -133,7 +161,8 @@ def _check_ids(tokenizer: Tokenizer, vocab: int) -> None:
 
 def _design(tokenizer: Tokenizer) -> dict[str, Any]:
     """All that bears on ids and text as sfumato uses a tokenizer."""
-    whole = json.loads(tokenizer.to_str())
+    with _no_collections():
+        whole = json.loads(tokenizer.to_str())
     return {part: whole[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")}
 
 

@@ -1,0 +1,127 @@
+"""Stream any checkpoint into a GGUF file, rounding its matrices on the way."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sfumato.checkpoint.base import Checkpoint, Stored
+from sfumato.checkpoint.files import blamed, read_json, read_small
+from sfumato.checkpoint.gguf.file import GgufFile
+from sfumato.checkpoint.gguf.header import PLAIN_BYTES, Keys, size_of
+from sfumato.checkpoint.gguf.names import gguf_name
+from sfumato.checkpoint.gguf.settings import FILE_TYPES, settings_to_keys
+from sfumato.checkpoint.gguf.vocabulary import tokenizer_to_keys
+from sfumato.checkpoint.gguf.writer import write_gguf
+from sfumato.errors import CheckpointError, FallbackWarning
+from sfumato.quant import FORMATS, Weight, is_finite, pack, take, unpack
+
+_SLICE = 1 << 20  # values rounded at a time, unless one expert has more
+_TEMPLATE, _MAX_TEMPLATE_BYTES = "tokenizer.chat_template", 1 << 20
+
+
+class Rounding(NamedTuple):
+    """What became of one tensor."""
+
+    name: str  # in the GGUF file
+    shape: tuple[int, ...]
+    source: str
+    format: str
+    bytes: int
+    error: float  # the root mean square of the changes, over that of the values
+    max_error: float  # the largest change to one value
+
+
+def convert(
+    checkpoint: Checkpoint,
+    path: Path,
+    formats: dict[str, str],
+    progress: Callable[[int, int], None],
+    report: Callable[[Rounding], None],
+) -> None:
+    """`formats` has every tensor's. `progress` gets the values done and their total, and `report` each tensor."""
+    _check_not_input(checkpoint, path)
+    tensors = {name: _fitted(checkpoint.tensors[name], format) for name, format in formats.items()}
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer()
+    with blamed(checkpoint.path):
+        keys = settings_to_keys(config, checkpoint.sampler) | _chat_template(checkpoint)
+        keys |= tokenizer_to_keys(tokenizer, config.vocab, checkpoint.stop_ids)
+    keys["general.file_type"] = FILE_TYPES["q4_0" if "q4_0" in formats.values() else "q8_0"]
+    for remark in _remarks(checkpoint, formats, tensors, tokenizer is None):
+        warnings.warn(remark, FallbackWarning, stacklevel=2)
+    done, total = 0, sum(math.prod(stored.shape) for stored in tensors.values())
+
+    def pieces(name: str) -> Iterator[Weight]:
+        nonlocal done
+        weight, (shape, format), source = checkpoint.read(name), tensors[name], checkpoint.tensors[name].format
+        step, size, change, largest = max(1, _SLICE // math.prod(shape[1:])), 0.0, 0.0, 0.0
+        for start in range(0, shape[0], step):
+            piece = take(weight, slice(start, start + step))
+            if format != source:
+                values = unpack(piece, torch.float32)
+                piece = values if format == "f32" else pack(values, format)
+                if not is_finite(piece):
+                    own_name = checkpoint.stored_name(name)
+                    raise CheckpointError(f"{checkpoint.path}: {own_name} holds values too large for {format.upper()}")
+            if format not in (source, "f32"):
+                changes = unpack(piece, torch.float32).sub_(values)
+                size, change = math.hypot(size, _norm(values)), math.hypot(change, _norm(changes))
+                largest = max(largest, changes.abs_().max().item())
+            yield piece
+            progress(done := done + piece.shape.numel(), total)
+        report(Rounding(gguf_name(name), shape, source, format, size_of(shape, format), change / (size or 1), largest))
+
+    write_gguf(path, config, keys, tensors, pieces)
+
+
+def _fitted(stored: Stored, format: str) -> Stored:
+    """Rows that are not a whole number of blocks stay unpacked."""
+    if format in PLAIN_BYTES or stored.shape[-1] % FORMATS[format].values == 0:
+        return stored._replace(format=format)
+    return stored if stored.format in PLAIN_BYTES else stored._replace(format="f32")
+
+
+def _remarks(checkpoint: Checkpoint, wanted: dict[str, str], tensors: dict[str, Stored], mute: bool) -> Iterator[str]:
+    if packed := {stored.format for stored in checkpoint.tensors.values()} - {*PLAIN_BYTES, "f64"}:
+        yield (
+            f"{checkpoint.path} is already quantised ({', '.join(sorted(packed)).upper()}), so the errors reported "
+            "come on top of its own; the bfloat16 release gives a better file"
+        )
+    if short := [gguf_name(name) for name, format in wanted.items() if tensors[name].format != format]:
+        yield f"{len(short)} matrices stay unpacked because their rows do not divide by 32; the first is {short[0]}"
+    if mute:
+        yield f"{checkpoint.path} has no tokenizer, so the new file will take token ids only"
+
+
+def _norm(values: torch.Tensor) -> float:
+    return values.norm(dim=-1).norm().item()  # by rows first: one long float32 sum drifts
+
+
+def _check_not_input(checkpoint: Checkpoint, path: Path) -> None:
+    """By identity, since a link gives a file a second name."""
+    if isinstance(checkpoint, GgufFile):
+        inputs = list(checkpoint.files)
+    else:
+        inputs = [one for one in checkpoint.path.iterdir() if one.suffix.lower() != ".gguf" and os.path.exists(one)]
+    if os.path.exists(path) and any(one.samefile(path) for one in inputs):
+        raise CheckpointError(f"{path} is the model being read; write to another file")
+
+
+def _chat_template(checkpoint: Checkpoint) -> Keys:
+    """Carried along for llama.cpp. Here it is only ever text."""
+    if isinstance(checkpoint, GgufFile):
+        template = checkpoint.keys.get(_TEMPLATE)
+    elif (path := checkpoint.path / "chat_template.jinja").exists():
+        content = read_small(path, _MAX_TEMPLATE_BYTES)
+        with blamed(path):
+            template = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    elif (path := checkpoint.path / "tokenizer_config.json").exists():
+        template = read_json(path, lambda settings: settings.get("chat_template"))
+    else:
+        template = None
+    return {_TEMPLATE: template} if isinstance(template, str) else {}

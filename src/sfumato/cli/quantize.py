@@ -1,0 +1,130 @@
+"""`sfumato quantize`: write a model as a GGUF file with 4-bit experts and every other matrix at 8 bits."""
+
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sfumato.cli import options
+from sfumato.cli.meter import Meter
+from sfumato.cli.terminal import harmless
+from sfumato.errors import OptionError
+
+if TYPE_CHECKING:
+    from sfumato.checkpoint.gguf import Rounding
+    from sfumato.config import ModelConfig
+
+_RECIPES = ("q4_0", "q8_0")  # GGUF has no type for the others
+
+
+def quantize(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL OUT.gguf", help="What to read, and the file to write.")
+    ] = None,
+    model: options.Model = None,
+    out: Annotated[str | None, typer.Option("--out", "-o", metavar="PATH", help="The file to write.")] = None,
+    recipe: Annotated[
+        str, typer.Option("--quantize", metavar="NAME", help="q4_0, or q8_0 for 8-bit experts too.")
+    ] = "q4_0",
+    threads: options.Threads = None,
+    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print the report as one JSON object.")] = False,
+) -> None:
+    """Write a model as a GGUF file, with 4-bit experts and every other matrix at 8 bits."""
+    source, path = _source_and_target(names or [], model, out)
+    if (recipe := recipe.lower()) not in _RECIPES:
+        raise OptionError(f"--quantize must be {' or '.join(_RECIPES)}, not {recipe!r:.40}")
+
+    import torch
+
+    from sfumato.checkpoint import find, open_checkpoint
+    from sfumato.checkpoint.gguf import convert
+    from sfumato.checkpoint.write import check_room
+    from sfumato.config import check_integer
+    from sfumato.model import check_tensors
+    from sfumato.quant import bytes_a_value
+
+    def approve(config: "ModelConfig", _: int | None) -> None:  # before a download that would be in vain
+        check_room(path, int(sum(count * bytes_a_value(format) for format, count in _plan(config, recipe).values())))
+
+    if threads is not None:
+        torch.set_num_threads(check_integer("threads", threads, 1, 1024))
+    checkpoint = open_checkpoint(find(source, approve))
+    check_tensors(checkpoint)
+    formats = {name: format for name, (format, _) in _plan(checkpoint.config, recipe).items()}
+    done, meter = list["Rounding"](), Meter("quantising", least=1)
+
+    def report(one: "Rounding") -> None:
+        done.append(one)
+        if len(one.shape) > 1:  # a vector is never rounded
+            meter.close()
+            print(f"{len(done):4}/{len(formats)}  {_line(one)}", file=sys.stderr if as_json else None, flush=True)
+
+    with _unwinding(), closing(meter):
+        convert(checkpoint, path, formats, meter, report)
+    size, worst = path.stat().st_size, max(done, key=lambda one: one.error)
+    if as_json:
+        print(json.dumps({"path": str(path), "bytes": size, "tensors": [one._asdict() for one in done]}))
+        return
+    bits = 8 * sum(one.bytes for one in done) / sum(math.prod(one.shape) for one in done)
+    print(harmless(f"Wrote {path}: {_size(size)}, {bits:.2f} bits a weight."))
+    print(f"The largest error is {worst.error:.2%}, in {worst.name}." if worst.error else "No value changed.")
+
+
+def _source_and_target(names: list[str], model: str | None, out: str | None) -> tuple[str, Path]:
+    given = [name for name in (model, *names, out) if name is not None]
+    if len(given) != 2:
+        raise OptionError("give one model and one file to write: sfumato quantize MODEL OUT.gguf")
+    path = Path(os.path.expanduser(given[1]))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OptionError(f"{path} is not an ordinary file; give the name of the .gguf file to write")
+    if path.suffix.lower() != ".gguf":
+        raise OptionError(f"the name of the file to write must end in .gguf, and {given[1]} does not")
+    return given[0], path
+
+
+def _plan(config: "ModelConfig", recipe: str) -> dict[str, tuple[str, int]]:
+    """Each tensor's format and number of values. The router and the vectors are float32."""
+    from sfumato.model import slots
+    from sfumato.quant import RECIPES
+
+    return {
+        name: (RECIPES[recipe].get(slot.role, "f32"), math.prod(shape))
+        for slot in slots(config)
+        for name, shape in slot.parts.items()
+    }
+
+
+def _line(one: "Rounding") -> str:
+    shape = "x".join(map(str, one.shape))
+    return f"{one.name:32}{shape:>14}  {one.source.upper():>7} -> {one.format.upper():5} error {one.error:6.2%}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+@contextmanager
+def _unwinding() -> Iterator[None]:
+    """Within it, Ctrl-C, `kill` and a closed terminal raise an exception, so that the partial file is removed."""
+
+    def leave(number: int, _frame: object) -> None:
+        for each in before:
+            signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the tidying short
+        raise SystemExit(128 + number)
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN}
+    for number in before:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
