@@ -1,7 +1,9 @@
 """Compile every kernel of the real model for a card that is not here, and report what the compiler made.
 
-Run as `python offline.py CAPABILITY RECIPE...`, with Triton's interpreter off. It prints one JSON object a kernel.
-The model runs on the meta device, so the launches are exactly those of a real step and a real prefill.
+Run as `python offline.py CAPABILITY NAME...`, with Triton's interpreter off. It prints one JSON object a kernel.
+
+For the name of a recipe or a mix, the model runs on the meta device, so the launches are exactly those of a real step
+and a real prefill. A name such as `experts_gated:q5_k:256` compiles one job, for one format and number of rows.
 """
 
 import json
@@ -22,12 +24,18 @@ from sfumato.denoise import Noise, blank_canvas
 from sfumato.engine.runner import Runner
 from sfumato.evals.synthetic import real_shape
 from sfumato.model import build
+from sfumato.ops import Routes
+from sfumato.ops.triton import products
 from sfumato.ops.triton.backend import TritonOps
 from sfumato.ops.triton.card import Card
-from sfumato.quant import FORMATS, FP8, Blocks, Scaled, recipe_named
+from sfumato.quant import FORMATS, FP8, MIXES, Blocks, Scaled, concatenate, format_in_mix, recipe_named
 
 META = torch.device("meta")
 CARDS = {86: (82, 99 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}  # processors, shared
+JOBS = {
+    "widen": (8192, 2816), "narrow": (2816, 4096), "gated": (4224, 2816), "down": (2816, 2112),
+    "experts_gated": (128, 1408, 2816), "experts_down": (128, 2816, 704), "head": (262144, 2816),
+}  # fmt: skip
 
 
 @dataclass
@@ -64,13 +72,36 @@ def meta_weight(shape, format):
         return torch.empty(shape, device=META, dtype=torch.bfloat16)
     if format == "fp8":
         return Scaled(torch.empty(shape, device=META, dtype=FP8), torch.empty(*shape[:-1], 1, device=META))
-    blocks = *shape[:-1], shape[-1] // 32, FORMATS[format].bytes
-    return Blocks(format, torch.empty(blocks, device=META, dtype=torch.uint8))
+    blocks = *shape[:-1], shape[-1] // FORMATS[format].values, FORMATS[format].bytes
+    factors = torch.empty(*shape[:-1], 1, device=META) if format == "nvfp4" else None
+    return Blocks(format, torch.empty(blocks, device=META, dtype=torch.uint8), factors)
 
 
-def run_passes(ops, quantize):
-    config, recipe = real_shape(2), recipe_named(quantize)
-    model = build(config, ops, lambda slot: meta_weight(slot.shape, recipe.get(slot.role)), recipe)
+def run_job(ops, job, format, rows):
+    def empty(dtype, *shape):
+        return torch.empty(shape, device=META, dtype=dtype)
+
+    rows, weight, routes = int(rows), ops.prepare(meta_weight(JOBS[job], format), "dense"), None
+    if job == "head":
+        ops.predict(ops.embed(empty(torch.int64, rows), weight), weight, 30.0, *[empty(torch.float32, rows)] * 2)
+        return
+    if job.startswith("experts"):
+        lists = empty(torch.int32, 128), empty(torch.int32, 128, rows)
+        routes = Routes(empty(torch.int32, rows, 8), empty(torch.float32, rows, 8), *lists)
+    products.product(ops.card, ops.dtype, job, empty(ops.dtype, rows, weight.shape[-1]), weight, routes)
+
+
+def run_passes(ops, name):
+    # Of a mix's last three layers, one has the finer format for its values and one has not.
+    config, recipe = real_shape(3), recipe_named(None if name in ("bfloat16", *MIXES) else name)
+
+    def source(slot):
+        if name not in MIXES or slot.role is None:
+            return meta_weight(slot.shape, recipe.get(slot.role))
+        parts = slot.parts.items()
+        return concatenate([meta_weight(shape, format_in_mix(name, config, part, shape[-1])) for part, shape in parts])
+
+    model = build(config, ops, source, recipe)
     runner = Runner(model, 8192, 4096)
     sequence = runner.cache.open()
     runner.encode(sequence, [0] * 4096)
@@ -83,6 +114,12 @@ def dump(*arguments):
     tool = triton.knobs.nvidia.cuobjdump.path
     beside = {"PATH": os.path.dirname(tool)}  # it calls nvdisasm
     return subprocess.run([tool, *arguments], env=beside, capture_output=True, text=True, check=True).stdout
+
+
+def loops_that_store(ptx):
+    """How many loops around the tensor cores write to shared memory from registers."""
+    loops = re.findall(r"^(\$L__BB\w+):((?:(?!^\$L__BB).)*?)bra(?:\.uni)?\s+\1;", ptx, re.M | re.S)
+    return sum("mma" in body and bool(re.search(r"st\.shared|stmatrix", body)) for _, body in loops)
 
 
 def describe(compiled, constants):
@@ -99,6 +136,7 @@ def describe(compiled, constants):
         "shared": compiled.metadata.shared,
         "tensor_cores": "wgmma" if asynchronous else "mma" if "mma.sync" in compiled.asm["ptx"] else None,
         "clobbered": clobbered_operands(sass),
+        "detours": loops_that_store(compiled.asm["ptx"]),
         "constants": " ".join(f"{name}={value}" for name, value in constants.items()),
     }
 
@@ -106,6 +144,6 @@ def describe(compiled, constants):
 if __name__ == "__main__":
     ops = absent_ops(int(sys.argv[1]))
     for name in sys.argv[2:]:
-        run_passes(ops, None if name == "bfloat16" else name)
+        run_job(ops, *name.split(":")) if ":" in name else run_passes(ops, name)
     for found in ops.card.kernels.values():
         print(json.dumps(describe(*found)))

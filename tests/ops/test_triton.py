@@ -9,7 +9,7 @@ from tiny import tiny_checkpoint, tiny_model
 import sfumato
 from sfumato.ops import Heads, Ops, Pages, Routes
 from sfumato.ops.reference import rms_norm
-from sfumato.quant import pack, unpack
+from sfumato.quant import unpack
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -85,16 +85,6 @@ def test_without_triton_a_gpu_gets_the_twins_and_a_warning(monkeypatch):
         with pytest.warns(sfumato.FallbackWarning, match=cause):
             ops = choose_ops(None, torch.device(device), torch.bfloat16, ModelConfig(), {})
         assert (ops.name, ops.device) == ("reference", torch.device(device))
-
-
-@pytest.mark.parametrize("format", ["q4_0", "q8_0"])
-@pytest.mark.parametrize("shape", [(5, 32), (5, 192), (3, 5, 256)])
-def test_panels_unpack_to_the_same_values(format, shape):
-    from sfumato.ops.triton.layout import Panels
-
-    blocks = pack(torch.randn(shape), format)
-    for index in (slice(None), 1, torch.tensor([2, 0])):
-        assert torch.equal(Panels.of(blocks).unpack(index), blocks.unpack(index))
 
 
 # The next two reach past 2^31 elements. Only the last few are touched, so on a CPU the rest takes no memory.

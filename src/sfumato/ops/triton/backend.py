@@ -1,6 +1,6 @@
 """The ops, on Triton's kernels. No op reads anything back to the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from sfumato.ops.triton.kernels import norms
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.products import new_operand, parts
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
-from sfumato.quant import Blocks, Role, Weight
+from sfumato.quant import Blocks, Mixed, Role, Weight
 
 
 class TritonOps(Ops):
@@ -29,9 +29,12 @@ class TritonOps(Ops):
         self.capturable = False  # several twins read from the device
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
-        if isinstance(weight, Blocks) and weight.format in ("bf16", "f16"):
-            return weight.unpack(slice(None)).to(self.dtype)
-        return Panels.of(weight) if isinstance(weight, Blocks) else weight
+        if not isinstance(weight, Blocks):
+            return weight
+        if weight.format not in products.SIXTEEN_BITS:
+            return Panels.of(weight, span=8 if self.card.hopper else 2)
+        # Under float32 the kernels widen a tile at a time.
+        return weight if self.dtype == torch.float32 else products.as_tensor(weight).to(self.dtype)
 
     def both(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
         if self._side is None or not torch.cuda.is_current_stream_capturing():
@@ -44,9 +47,24 @@ class TritonOps(Ops):
         main.wait_stream(self._side)
         return results
 
+    def embed(self, ids: Tensor, embedding: Weight) -> Tensor:
+        if isinstance(embedding, Tensor):
+            return super().embed(ids, embedding)
+        return products.embed(self.card, self.dtype, ids, embedding)
+
     def linear(self, x: Operand, weight: Weight) -> Tensor:
-        job = "widen" if weight.shape[0] > weight.shape[1] else "narrow"
-        return products.product(self.card, self.dtype, job, x, weight)
+        out = self.card.empty(self.dtype, x.shape[0], weight.shape[0])
+
+        def multiply(pieces: Iterable[tuple[Weight, Tensor]]) -> None:
+            for part, columns in pieces:
+                products.multiply(self.card, "widen" if part.shape[0] > part.shape[1] else "narrow", x, part, columns)
+
+        if isinstance(weight, Mixed):  # side by side, since a part alone does not fill a card
+            first, *rest = zip(weight.parts, products.columns_of(out, weight), strict=True)
+            self.both(lambda: multiply(rest), lambda: multiply([first]))
+        else:
+            multiply([(weight, out)])
+        return out
 
     def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
         return products.mlp(self.card, self.dtype, x, gate_up, down, None)

@@ -1,4 +1,4 @@
-"""Launch the matrix products and the router."""
+"""Launch the matrix products, the embedding's look-up and the router."""
 
 from typing import NamedTuple
 
@@ -6,34 +6,45 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from sfumato.ops import reference
 from sfumato.ops.triton.card import Card
+from sfumato.ops.triton.kernels import embed as lookup
 from sfumato.ops.triton.kernels import norms, routing
 from sfumato.ops.triton.kernels import product as kernels
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.tiles import tile_for
 from sfumato.ops.types import Operand, Routes
-from sfumato.quant import FP8, Scaled, Weight
+from sfumato.quant import FP8, Blocks, Mixed, Scaled, Weight
+
+SIXTEEN_BITS = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 
 class Stored(NamedTuple):
-    """A weight as `weight_tile` takes it."""
+    """A weight as `kernels/decode.py` takes it."""
 
-    codes: Tensor
-    scales: Tensor | None
-    format: str
+    tensors: tuple[Tensor | None, ...]  # codes, high bits, scales, factors
+    coding: tuple[str, int, int]  # FORMAT, BITS, SPAN
     kind: str  # formats of one kind share their tiles
     panel: int | None = None  # the width of tile that the layout dictates, if it does
 
 
 def stored(weight: Weight, fp8_input: bool = False) -> Stored:
     if isinstance(weight, Panels):
-        return Stored(weight.codes, weight.scales, weight.format, weight.format, weight.panel)
+        (bits, scales, _), tensors = weight.scheme, (weight.codes, weight.high, weight.scales, weight.factors)
+        return Stored(tensors, (scales.name, bits, weight.span), "q8_0" if bits == 8 else "q4_0", weight.panel)
     if isinstance(weight, Scaled) and fp8_input:
-        return Stored(weight.values, weight.scales, "fp8", "fp8")
+        return Stored((weight.values, None, None, weight.scales), ("fp8", 8, 0), "fp8")
     if isinstance(weight, Scaled):
-        return Stored(weight.values.view(torch.uint8), weight.scales, "fp8_bytes", "q8_0")
+        return Stored((weight.values.view(torch.uint8), None, None, weight.scales), ("fp8_bytes", 8, 0), "q8_0")
+    if isinstance(weight, Blocks) and weight.format in SIXTEEN_BITS:
+        weight = as_tensor(weight)
     assert isinstance(weight, Tensor), "the weight was not prepared"
-    return Stored(weight, None, "plain", "plain")
+    return Stored((weight, None, None, None), ("plain", 8 * weight.itemsize, 0), "plain")
+
+
+def as_tensor(weight: Blocks) -> Tensor:
+    """The inverse of `Blocks.viewing`."""
+    return weight.data.flatten(-2).view(SIXTEEN_BITS[weight.format])
 
 
 def reads_fp8(card: Card, weight: Weight) -> bool:
@@ -51,6 +62,16 @@ def parts(operand: Operand) -> tuple[Tensor, Tensor | None]:
     return (operand.values, operand.scales) if isinstance(operand, Scaled) else (operand.contiguous(), None)
 
 
+def embed(card: Card, dtype: torch.dtype, ids: Tensor, embedding: Weight) -> Tensor:
+    (vocab, width), w, rows = embedding.shape, stored(embedding), len(ids)
+    out, tokens, columns = card.empty(dtype, rows, width), 32, w.panel or 128
+    card.launch(
+        lookup.embed, (cdiv(rows, tokens), cdiv(width, columns)), ids.contiguous(), *w.tensors, out, rows,
+        vocab, width, *w.coding, tokens, columns, num_warps=2,
+    )  # fmt: skip
+    return out
+
+
 def product(
     card: Card, dtype: torch.dtype, job: str, x: Operand, weight: Weight, routes: Routes | None = None
 ) -> Tensor:
@@ -58,23 +79,39 @@ def product(
 
     With routes, the result has a row for each of a token's choices.
     """
+    rows, gated = routes.experts.numel() if routes else x.shape[0], job.endswith("gated")
+    if isinstance(weight, Mixed):  # no one kernel reads a gate and an up projection of different formats
+        out = card.empty(dtype, rows, weight.shape[-2])
+        for part, columns in zip(weight.parts, columns_of(out, weight), strict=True):
+            multiply(card, job, x, part, columns, routes)
+        return reference.gated(out) if gated else out
+    out = card.empty(dtype, rows, weight.shape[-2] // (2 if gated else 1))
+    multiply(card, job, x, weight, out, routes)
+    return out
+
+
+def columns_of(out: Tensor, weight: Mixed) -> tuple[Tensor, ...]:
+    """Where each part's product goes."""
+    return out.split_with_sizes([part.shape[-2] for part in weight.parts], dim=1)
+
+
+def multiply(card: Card, job: str, x: Operand, weight: Weight, out: Tensor, routes: Routes | None = None) -> None:
+    """Into `out`, whose rows may lie apart. If it is half as wide as the weight is tall, the product is gated."""
     (values, x_scales), w = parts(x), stored(weight, isinstance(x, Scaled))
-    rows, gated = len(routes.experts if routes else values), job.endswith("gated")
-    halves = 2 if gated else 1
-    out = card.empty(dtype, routes.experts.numel() if routes else rows, weight.shape[-2] // halves)
+    rows, halves = len(routes.experts if routes else values), weight.shape[-2] // out.shape[1]
     tile = tile_for(card, job, w.kind, rows, values.element_size())
-    tensors = values, x_scales, w.codes, w.scales, out, rows
-    shape = out.shape[1], weight.shape[-1], w.format, gated, tile.n, tile.t, w.panel or tile.k
+    tensors = values, x_scales, *w.tensors, out, rows
+    matrix = out.shape[1], weight.shape[-1], *w.coding, halves == 2
+    shape = *matrix, out.stride(0), tile.n, tile.t, w.panel or tile.k
     blocks = cdiv(out.shape[1], tile.n // halves)
     if routes is None:
         card.launch(kernels.dense_product, (cdiv(rows, tile.t), blocks), *tensors, *shape, **tile.options)
-        return out
+        return
     experts, top_k = weight.shape[0], routes.experts.shape[1]
     grid = blocks, min(len(out), experts + len(out) // tile.t)
-    lists = routes.counts, routes.members, None if gated else routes.weights
-    strides = w.codes.stride(0), 0 if w.scales is None else w.scales.stride(0)
+    lists = routes.counts, routes.members, routes.weights if job.endswith("down") else None
+    strides = (0 if tensor is None else tensor.stride(0) for tensor in w.tensors)
     card.launch(kernels.routed_product, grid, *tensors, *lists, experts, top_k, *strides, *shape, **tile.options)
-    return out
 
 
 def mlp(card: Card, dtype: torch.dtype, x: Operand, gate_up: Weight, down: Weight, routes: Routes | None) -> Tensor:

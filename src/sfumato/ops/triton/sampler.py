@@ -21,7 +21,8 @@ def predict(
     card: Card, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
 ) -> Prediction:
     rows, (vocab, width), w = len(hidden), embedding.shape, stored(embedding)
-    tile, flat = (tile_for(card, job, w.kind, rows, hidden.element_size()) for job in ("head", "flat"))
+    kind = "wide" if w.panel == 128 else w.kind
+    tile, flat = (tile_for(card, job, kind, rows, hidden.element_size()) for job in ("head", "flat"))
     tiles, flat_columns = cdiv(vocab, tile.n), w.panel or flat.n
     flat_grid = cdiv(rows, flat.t), cdiv(width, flat_columns)
     splits = max(1, card.processors // (flat_grid[0] * flat_grid[1]))
@@ -35,22 +36,22 @@ def predict(
     expected = card.empty(hidden.dtype, rows, width)
 
     card.launch(
-        head.head_tiles, (cdiv(rows, tile.t), tiles), hidden, w.codes, w.scales, temperature, relative, stats, rows,
-        cap, vocab, width, w.format, tile.t, tile.n, w.panel or tile.k, **tile.options,
+        head.head_tiles, (cdiv(rows, tile.t), tiles), hidden, *w.tensors, temperature, relative, stats, rows,
+        cap, vocab, width, *w.coding, tile.t, tile.n, w.panel or tile.k, **tile.options,
     )  # fmt: skip
     card.launch(
         head.head_rows, (rows,), relative, stats, uniform, best, sample, entropy, factors, totals,
         live_tiles, listed, shares, counts, vocab, tile.n, MOST_LISTED, num_warps=8,
     )  # fmt: skip
     card.launch(
-        head.expect_flat, (*flat_grid, splits), relative, factors, counts, w.codes, w.scales, partial, rows,
-        vocab, width, w.format, getattr(tl, str(hidden.dtype).removeprefix("torch.")), tile.n,
+        head.expect_flat, (*flat_grid, splits), relative, factors, counts, *w.tensors, partial, rows,
+        vocab, width, *w.coding, getattr(tl, str(hidden.dtype).removeprefix("torch.")), tile.n,
         splits, flat.t, flat_columns, flat.k, **flat.options,
     )  # fmt: skip
     columns = w.panel or 256
     card.launch(
-        head.expect_rows, (rows, cdiv(width, columns)), listed, shares, counts, totals, partial, w.codes, w.scales,
-        expected, vocab, width, w.format, MOST_LISTED, splits, columns, num_warps=max(1, columns // 64),
+        head.expect_rows, (rows, cdiv(width, columns)), listed, shares, counts, totals, partial, *w.tensors,
+        expected, vocab, width, *w.coding, MOST_LISTED, splits, columns, num_warps=max(1, columns // 64),
     )  # fmt: skip
     return Prediction(best, sample, entropy, expected)
 

@@ -3,6 +3,8 @@
 Hopper's tiles are at or near the fastest that do not spill, by `benchmarks/tune_gpu.py` on an H200. The others fit
 99 KB of shared memory without spilling, and have not been timed. Nothing is tuned at run time, which would cost
 minutes at each first start and could change a seed's reply.
+
+Codes of 4 to 6 bits take the tiles of "q4_0", and 8-bit ones those of "q8_0". An embedding in panels of 128 is "wide".
 """
 
 from typing import NamedTuple
@@ -54,8 +56,11 @@ HOPPER: dict[Key, Tile] = {
     ("experts", "", "token"): T(64, 16, 128, 4, 4),
     ("head", "", "token"): T(128, 16, 128, 4, 3),
     ("head", "plain", ""): T(128, 256, 64, 8, 4),
+    ("head", "q4_0", ""): T(128, 256, 64, 8, 3),  # not timed. With four warps the tile is stored a value at a time.
+    ("head", "wide", ""): T(128, 128, 128, 8, 3),  # not timed
     ("head", "", ""): T(128, 128, 64, 4, 3),
     ("flat", "plain", ""): T(256, 128, 64, 8, 3),
+    ("flat", "wide", ""): T(128, 128, 64, 8, 3),  # not timed
     ("flat", "", ""): T(128, 256, 64, 8, 4),
     ("attend_256", "causal", "canvas"): T(256, 64, 32, 4, 3),  # the next one would spill
     ("attend_256", "", "canvas"): T(256, 64, 64, 4, 3),
@@ -70,6 +75,7 @@ SMALL: dict[Key, Tile] = {
     ("dense", "", ""): T(64, 64, 64, 4, 4),
     ("experts_gated", "", ""): T(128, 64, 64, 4, 3),
     ("experts", "", ""): T(64, 64, 64, 4, 4),
+    ("head", "wide", ""): T(128, 64, 128, 8, 2),
     ("head", "", ""): T(128, 128, 64, 8, 3),
     ("flat", "", ""): T(128, 128, 32, 8, 3),
     ("attend_256", "", ""): T(256, 64, 32, 8, 2),

@@ -1,39 +1,60 @@
 """Read a tile of weights. This is the one place where kernels differ by format.
 
-`weight_tile` returns rows `rows`, columns `k` to `k + BK`, ready for the tensor cores. For FP8 it leaves out the
-scale of each row, which is cheaper to apply to the product. The packed layouts are described in `layout.py`.
+A weight is four pointers, of which some may be None: `codes`, `high`, `scales` and `factors`. `layout.py` describes
+them, and SPAN. BITS is the size of a code. FORMAT is "plain", "fp8", "fp8_bytes" or the name of a kind of scales.
 """
 
 import triton
 import triton.language as tl
 
-from sfumato.ops.triton.kernels.common import INTERPRETED, narrow
+from sfumato.ops.triton.kernels.common import narrow
+from sfumato.ops.triton.kernels.pairs import constant, field, fma
+from sfumato.ops.triton.kernels.scales import from_fp8, scale_and_offset
 
 
 @triton.jit
 def weight_tile(
-    codes, scales, rows, k, OUT: tl.constexpr, IN: tl.constexpr, BK: tl.constexpr, FORMAT: tl.constexpr,
-    DTYPE: tl.constexpr,
+    codes, high, scales, rows, k, OUT: tl.constexpr, IN: tl.constexpr, BK: tl.constexpr, FORMAT: tl.constexpr,
+    BITS: tl.constexpr, SPAN: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
-    if FORMAT == "q4_0":
-        words = _words(codes, rows, k // BK, OUT, BK // 4)
-        first = _q4(words, 0, _scale(scales, rows, k, 0, OUT), DTYPE)
-        second = _q4(words, 4, _scale(scales, rows, k, BK // 4, OUT), DTYPE)
-        third = _q4(words, 8, _scale(scales, rows, k, BK // 2, OUT), DTYPE)
-        fourth = _q4(words, 12, _scale(scales, rows, k, 3 * BK // 4, OUT), DTYPE)
-        return _beside(_beside(first, second), _beside(third, fourth))
-    elif FORMAT == "q8_0":
-        words = _words(codes, rows, k // BK, OUT, BK // 2)
-        first = _q8(words, 0, _scale(scales, rows, k, 0, OUT), DTYPE)
-        return _beside(first, _q8(words, 8, _scale(scales, rows, k, BK // 2, OUT), DTYPE))
-    else:
+    """Rows `rows`, columns `k` to `k + BK`, ready for the tensor cores.
+
+    It leaves out the factor of each row, which is cheaper to apply to the product.
+    """
+    if scales is None:
         columns = tl.arange(0, BK)[None, :]
         pointers = codes + rows.to(tl.int64)[:, None] * IN + columns + k
         tile = tl.load(pointers) if IN % BK == 0 else tl.load(pointers, columns < IN - k, other=0.0)
-        if FORMAT == "fp8_bytes":  # for cards without FP8: moved up seven bits, E4M3 is a float16 256 times smaller
-            bits = (tile.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
-            tile = narrow(bits.to(tl.float16, bitcast=True).to(tl.float32) * 256, DTYPE)
+        if FORMAT == "fp8_bytes":  # for cards without FP8, and for inputs that are not FP8
+            tile = narrow(from_fp8(tile), DTYPE)
+        return tile.to(DTYPE)
+    else:
+        RUN: tl.constexpr = BK // 2 if BITS == 8 else BK // 4
+        words, tops = _words(codes, rows, k // BK, OUT, RUN), None
+        if high is not None:
+            tops = _words(high, rows, k // BK, OUT, BK * (BITS - 4) // 16)
+            tops = _alternate(tops, tops >> 8, 1)
+            if BITS == 5:  # a byte serves two words. Then, as with six bits, the N-th quarter's begin at bit 2 * N.
+                tops = _alternate(tops, field(tops, 1, 0x7F, constant(0)), SPAN)
+        first = _run(words, tops, 0, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE)
+        tile = _beside(first, _run(words, tops, 1, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE))
+        if BITS < 8:
+            third = _run(words, tops, 2, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE)
+            fourth = _run(words, tops, 3, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE)
+            tile = _beside(tile, _beside(third, fourth))
         return tile
+
+
+@triton.jit
+def whole_tile(
+    codes, high, scales, factors, rows, k, OUT: tl.constexpr, IN: tl.constexpr, BK: tl.constexpr, FORMAT: tl.constexpr,
+    BITS: tl.constexpr, SPAN: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """With the factors, for those who sum over rows or do not multiply at all."""
+    tile = weight_tile(codes, high, scales, rows, k, OUT, IN, BK, FORMAT, BITS, SPAN, DTYPE)
+    if factors is not None:
+        tile = narrow(tile.to(tl.float32) * tl.load(factors + rows)[:, None], DTYPE)
+    return tile
 
 
 @triton.jit
@@ -43,61 +64,49 @@ def _words(codes, rows, panel, OUT: tl.constexpr, WORDS: tl.constexpr):
 
 
 @triton.jit
-def _scale(scales, rows, k, AHEAD: tl.constexpr, OUT: tl.constexpr):
-    pair = tl.load(scales + (k // 64 + AHEAD // 64) * OUT + rows)
-    return (pair >> AHEAD // 32 % 2 * 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)[:, None]
-
-
-@triton.jit
 def _beside(left, right):
     """Concatenate along the columns. Each thread only renames its registers."""
     return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1]))
 
 
-# Converting an integer to a float is slow enough to starve the memory bus. But a small integer written into the
-# mantissa of the bfloat16 128.0 (0x4300) reads as 128 + itself, and a register holds two of them.
+@triton.jit
+def _alternate(left, right, SPAN: tl.constexpr):
+    """SPAN columns from each in turn."""
+    ROWS: tl.constexpr = left.shape[0]
+    COLUMNS: tl.constexpr = left.shape[1]
+    both = tl.reshape(tl.join(left, right), (ROWS, COLUMNS // SPAN, SPAN, 2))
+    return tl.reshape(tl.permute(both, (0, 1, 3, 2)), (ROWS, 2 * COLUMNS))
 
 
 @triton.jit
-def _q4(words, SHIFT: tl.constexpr, scale, DTYPE: tl.constexpr):
-    if DTYPE == tl.bfloat16 and not INTERPRETED:
-        return _in_pairs(
-            """{ .reg .b32 x, one, bias, zero;
-            mov.b32 one, 0x3F803F80; mov.b32 bias, 0xC308C308; mov.b32 zero, 0x80008000;  // 1, -136, -0
-            shr.u32 x, $1, $3;
-            lop3.b32 x, x, 0x000F000F, 0x43004300, 0xEA;
-            fma.rn.bf16x2 x, x, one, bias;
-            fma.rn.bf16x2 $0, x, $2, zero; }""",
-            words, SHIFT, scale,
-        )  # fmt: skip
+def _run(
+    words, tops, N: tl.constexpr, scales, rows, k, OUT: tl.constexpr, IN: tl.constexpr, RUN: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """The N-th quarter or half of a panel: RUN columns."""
+    numbers = _numbers(words, tops, N, FORMAT, BITS)
+    scale, offset = scale_and_offset(scales, rows, k, N * RUN, OUT, IN, FORMAT, BITS)
+    if DTYPE == tl.bfloat16:
+        return fma(numbers, narrow(scale, DTYPE)[:, None], narrow(offset, DTYPE)[:, None]).to(DTYPE, bitcast=True)
     else:
-        return narrow((((words >> SHIFT) & 15) - 8).to(tl.float32) * scale, DTYPE)
+        return ((numbers.to(tl.int32) << 16).to(tl.float32, bitcast=True) * scale[:, None] + offset[:, None]).to(DTYPE)
 
 
 @triton.jit
-def _q8(words, SHIFT: tl.constexpr, scale, DTYPE: tl.constexpr):
-    if DTYPE == tl.bfloat16 and not INTERPRETED:
-        return _in_pairs(
-            """{ .reg .b32 x, low, sign, one, zero;
-            mov.b32 one, 0x3F803F80; mov.b32 zero, 0x80008000;
-            shr.u32 x, $1, $3;
-            lop3.b32 low, x, 0x007F007F, 0x43004300, 0xEA;   // 128 + the low seven bits
-            lop3.b32 sign, x, 0x00800080, 0xC300C300, 0xEA;  // -128, or -256 if the top bit is set
-            fma.rn.bf16x2 x, low, one, sign;
-            fma.rn.bf16x2 $0, x, $2, zero; }""",
-            words, SHIFT, scale,
-        )  # fmt: skip
+def _numbers(words, tops, N: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr):
+    """Each code less the middle one, or its FP4 value, as an exact bfloat16.
+
+    Converting an integer to a float is slow enough to starve the memory bus. But a small integer written into the
+    mantissa of 128.0 (0x4300) reads as 128 + itself.
+    """
+    if FORMAT == "fp4":  # in the place of a bfloat16's sign, lowest exponents and first fraction, it is 2^126 too small
+        tiny = field(words, 4 * N - 12, 0x8000, field(words, 4 * N - 6, 0x01C0, constant(0)))
+        return fma(tiny, constant(0x7E80), constant(0x8000))
+    elif BITS == 8:  # the mantissa takes seven bits, and the eighth decides between taking away 256 and 128
+        bias = field(words, 8 * N, 0x80, constant(0xC380))
+        return fma(field(words, 8 * N, 0x7F, constant(0x4300)), constant(0x3F80), bias)
     else:
-        return narrow((words >> SHIFT).to(tl.int8).to(tl.float32) * scale, DTYPE)
-
-
-@triton.jit
-def _in_pairs(PTX: tl.constexpr, words, SHIFT: tl.constexpr, scale):
-    """Run PTX on two words ($1) and their scales ($2) at a time, with the shift written in for $3."""
-    inputs = words, scale.to(tl.bfloat16)
-    return tl.inline_asm_elementwise(_filled(PTX, SHIFT), "=r,r,r", inputs, tl.bfloat16, is_pure=True, pack=2)
-
-
-@triton.constexpr_function
-def _filled(ptx, shift):
-    return ptx.replace("$3", str(shift))
+        biased = field(words, 4 * N, 0xF, constant(0x4300))
+        if tops is not None:
+            biased = field(tops, 2 * N - 4, (1 << BITS) - 16, biased)
+        return fma(biased, constant(0x3F80), constant(0xC300 + (1 << BITS - 1)))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sfumato.ops.triton.kernels.common import dot, exp, get, narrow, put, tanh, wait_for_inputs, wait_for_tensor_cores
-from sfumato.ops.triton.kernels.decode import weight_tile
+from sfumato.ops.triton.kernels.decode import weight_tile, whole_tile
 
 FLOOR = tl.constexpr(4.5399929762484854e-05)  # e^-10: tokens less likely than this times the best are left out, ...
 KEPT_MASS = tl.constexpr(0.95)  # ... unless together they are more than the rest of this
@@ -20,9 +20,9 @@ FLAT = tl.constexpr(-1)  # in place of a row's number of listed tokens
 
 @triton.jit(do_not_specialize=["rows"])
 def head_tiles(
-    hidden, codes, scales, temperature, relative, stats, rows, cap,
-    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BT: tl.constexpr, BV: tl.constexpr, BK: tl.constexpr,
-    HOPPER: tl.constexpr,
+    hidden, codes, high, scales, row_factors, temperature, relative, stats, rows, cap,
+    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, BT: tl.constexpr,
+    BV: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """relative is [R, tiles, BV]; stats is [R, 4, tiles]."""
     wait_for_inputs(HOPPER)
@@ -36,7 +36,10 @@ def head_tiles(
         x = tl.load(
             inputs + step * BK, live[:, None] if H % BK == 0 else live[:, None] & (columns < H - step * BK), 0.0
         )
-        logits = dot(x, tl.trans(weight_tile(codes, scales, safe, step * BK, V, H, BK, FORMAT, x.dtype)), logits)
+        embeddings = weight_tile(codes, high, scales, safe, step * BK, V, H, BK, FORMAT, BITS, SPAN, x.dtype)
+        logits = dot(x, tl.trans(embeddings), logits)
+    if row_factors is not None:
+        logits *= tl.load(row_factors + safe)[None, :]
 
     logits = tanh(logits * (1 / cap)) * (cap / tl.load(temperature + first + row, live, 1.0))[:, None]
     if V % BV:
@@ -112,9 +115,10 @@ def _invert(mass, share, index):
 
 @triton.jit(do_not_specialize=["rows"])
 def expect_flat(
-    relative, factors, counts, codes, scales, partial, rows,
-    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, DTYPE: tl.constexpr, BV: tl.constexpr,
-    SPLITS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, STEP: tl.constexpr, HOPPER: tl.constexpr,
+    relative, factors, counts, codes, high, scales, row_factors, partial, rows,
+    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, DTYPE: tl.constexpr,
+    BV: tl.constexpr, SPLITS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, STEP: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """BT rows and BK columns over one split of the vocabulary, into partial [R, SPLITS, H]."""
     wait_for_inputs(HOPPER)
@@ -130,7 +134,8 @@ def expect_flat(
         tokens = step * STEP + tl.arange(0, STEP)
         share = get(relative + (row[:, None] * (TILES * BV) + tokens[None, :]), flat[:, None])
         share *= get(factors + row * TILES + step * STEP // BV, flat)[:, None]
-        embeddings = weight_tile(codes, scales, tokens if V % STEP == 0 else tokens % V, k, V, H, BK, FORMAT, DTYPE)
+        safe = tokens if V % STEP == 0 else tokens % V
+        embeddings = whole_tile(codes, high, scales, row_factors, safe, k, V, H, BK, FORMAT, BITS, SPAN, DTYPE)
         total = dot(narrow(share, DTYPE), embeddings, total)
     columns = k + tl.arange(0, BK)[None, :]
     tl.store(partial + (row[:, None] * SPLITS + split) * H + columns, total, flat[:, None] & (columns < H))
@@ -138,9 +143,9 @@ def expect_flat(
 
 @triton.jit
 def expect_rows(
-    listed, shares, counts, totals, partial, codes, scales, expected,
-    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, MOST: tl.constexpr, SPLITS: tl.constexpr,
-    BK: tl.constexpr, HOPPER: tl.constexpr,
+    listed, shares, counts, totals, partial, codes, high, scales, row_factors, expected,
+    V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, MOST: tl.constexpr,
+    SPLITS: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(HOPPER)
     row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BK
@@ -149,7 +154,7 @@ def expect_rows(
     for start in range(0, count, 16):
         some = start + tl.arange(0, 16)
         tokens = tl.load(listed + row * MOST + some, some < count, other=0)
-        embeddings = weight_tile(codes, scales, tokens, k, V, H, BK, FORMAT, tl.float32).to(tl.float32)
+        embeddings = whole_tile(codes, high, scales, row_factors, tokens, k, V, H, BK, FORMAT, BITS, SPAN, tl.float32)
         gathered += embeddings * get(shares + row * MOST + some, some < count)[:, None]
     result = tl.sum(gathered, 0)
     if count == FLAT:

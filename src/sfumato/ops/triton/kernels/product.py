@@ -14,25 +14,27 @@ from sfumato.ops.triton.kernels.decode import weight_tile
 
 @triton.jit(do_not_specialize=["rows"])
 def dense_product(
-    x, x_scales, codes, scales, out, rows,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
+    x, x_scales, codes, high, scales, factors, out, rows,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
+    GATED: tl.constexpr, STRIDE: tl.constexpr, BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Programs that share weights are neighbours, so the weights cross the memory bus once."""
     wait_for_inputs(HOPPER)
     tokens = tl.program_id(0) * BT + tl.arange(0, BT)
     _tile(
-        x, x_scales, codes, scales, out, tokens, tokens, tokens < rows, None, tl.program_id(1),
-        OUT, IN, FORMAT, GATED, BN, BK, HOPPER,
+        x, x_scales, codes, high, scales, factors, out, tokens, tokens, tokens < rows, None, tl.program_id(1),
+        OUT, IN, FORMAT, BITS, SPAN, GATED, STRIDE, BN, BK, HOPPER,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows"])
 def routed_product(
-    x, x_scales, codes, scales, out, rows, counts, members, route_weights,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CODES_EACH: tl.constexpr, SCALES_EACH: tl.constexpr,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
+    x, x_scales, codes, high, scales, factors, out, rows, counts, members, route_weights,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CODES_EACH: tl.constexpr, HIGH_EACH: tl.constexpr,
+    SCALES_EACH: tl.constexpr, FACTORS_EACH: tl.constexpr, OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr,
+    BITS: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr, STRIDE: tl.constexpr, BN: tl.constexpr,
+    BT: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Only tiles that have tokens are numbered: each program finds its own from the counts, so nothing is sorted.
 
@@ -49,8 +51,12 @@ def routed_product(
     count = tl.load(counts + expert) - first
     members += expert * rows + first
     codes += expert.to(tl.int64) * CODES_EACH
+    if high is not None:
+        high += expert.to(tl.int64) * HIGH_EACH
     if scales is not None:
         scales += expert.to(tl.int64) * SCALES_EACH
+    if factors is not None:
+        factors += expert.to(tl.int64) * FACTORS_EACH
 
     # Loads are very uneven, so the tile comes in three heights and takes the lowest that holds its tokens.
     for halvings in tl.static_range(3):
@@ -59,19 +65,20 @@ def routed_product(
             if (halvings == 0 or count <= BT >> halvings) and (lowest or count > BT >> halvings + 1):
                 live = tl.arange(0, BT >> halvings) < count
                 slots = tl.load(members + tl.arange(0, BT >> halvings), live, other=0)
+                sources = slots // TOP_K if route_weights is None else slots  # a token, or its row for this expert
                 _tile(
-                    x, x_scales, codes, scales, out, slots // TOP_K if GATED else slots, slots, live,
-                    route_weights, tl.program_id(0), OUT, IN, FORMAT, GATED, BN, BK, HOPPER,
+                    x, x_scales, codes, high, scales, factors, out, sources, slots, live, route_weights,
+                    tl.program_id(0), OUT, IN, FORMAT, BITS, SPAN, GATED, STRIDE, BN, BK, HOPPER,
                 )  # fmt: skip
 
 
 @triton.jit
 def _tile(
-    x, x_scales, codes, scales, out, sources, targets, live, route_weights, block,
-    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
+    x, x_scales, codes, high, scales, factors, out, sources, targets, live, route_weights, block,
+    OUT: tl.constexpr, IN: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr,
+    GATED: tl.constexpr, STRIDE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """Rows `sources` of x, times BN rows of the weights, into rows `targets` of out.
+    """Rows `sources` of x, times BN rows of the weights, into rows `targets` of out, which are STRIDE long.
 
     If GATED, the matrix has 2 * OUT rows, the tile takes half of its own from each half, and the result is
     gelu(gate) * up.
@@ -88,10 +95,11 @@ def _tile(
         if FORMAT != "plain" and FORMAT != "fp8":
             wait_for_tensor_cores(HOPPER)
         tokens = tl.load(inputs + k, live[None, :] if IN % BK == 0 else live[None, :] & (columns < IN - k), other=0.0)
-        total = dot(weight_tile(codes, scales, rows, k, STORED, IN, BK, FORMAT, tokens.dtype), tokens, total)
+        weights = weight_tile(codes, high, scales, rows, k, STORED, IN, BK, FORMAT, BITS, SPAN, tokens.dtype)
+        total = dot(weights, tokens, total)
 
-    if FORMAT == "fp8" or FORMAT == "fp8_bytes":
-        total *= tl.load(scales + rows)[:, None]
+    if factors is not None:
+        total *= tl.load(factors + rows)[:, None]
     if x_scales is not None:
         total *= tl.load(x_scales + sources, live, 0.0)[None, :]
     if route_weights is not None:
@@ -100,4 +108,4 @@ def _tile(
         gate, up = tl.split(tl.permute(tl.reshape(total, (2, WIDTH, sources.shape[0])), (1, 2, 0)))
         total = gelu(gate) * up
     features = block * WIDTH + tl.arange(0, WIDTH)[:, None]
-    put(out + targets.to(tl.int64)[None, :] * OUT + features, total, live[None, :] & (features < OUT))
+    put(out + targets.to(tl.int64)[None, :] * STRIDE + features, total, live[None, :] & (features < OUT))

@@ -1,0 +1,49 @@
+"""Arithmetic on 16-bit values, two to a register, which Triton does not emit by itself.
+
+Values travel as their bits, in int16. The interpreter runs no PTX, so each instruction has a plain equivalent.
+"""
+
+import triton
+import triton.language as tl
+
+from sfumato.ops.triton.kernels.common import INTERPRETED
+
+
+@triton.jit
+def field(words, DOWN: tl.constexpr, MASK: tl.constexpr, rest):
+    """(words >> DOWN & MASK) ^ rest. A negative DOWN shifts up.
+
+    Both values shift as one, so bits cross from one to the other: the mask must leave those out.
+    """
+    tl.static_assert((MASK << DOWN < 1 << 16) if DOWN >= 0 else (MASK % (1 << -DOWN) == 0))
+    if INTERPRETED:
+        return ((words >> DOWN if DOWN >= 0 else words << -DOWN).to(tl.int32) & MASK ^ rest).to(tl.int16)
+    else:
+        return tl.inline_asm_elementwise(_field(DOWN, MASK), "=r,r,r", (words, rest), tl.int16, is_pure=True, pack=2)
+
+
+@triton.constexpr_function
+def _field(down, mask):
+    shift = f"shr.u32 x, $1, {down}" if down >= 0 else f"shl.b32 x, $1, {-down}"
+    return f"{{ .reg .b32 x; {shift}; lop3.b32 $0, x, {mask * 0x10001:#x}, $2, 0x6A; }}"
+
+
+@triton.jit
+def fma(a, b, c):
+    """a * b + c in bfloat16, rounded once. `b` and `c` may also be bfloat16 tensors.
+
+    Casting a constant to its bits outside would stop Triton from decoding a tile in the tensor cores' own layout.
+    """
+    if INTERPRETED:
+        a, b, c = a.to(tl.int32), b.to(tl.int16, bitcast=True).to(tl.int32), c.to(tl.int16, bitcast=True).to(tl.int32)
+        product = (a << 16).to(tl.float32, bitcast=True) * (b << 16).to(tl.float32, bitcast=True)
+        bits = (product + (c << 16).to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(tl.int16)
+    else:
+        ptx: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+        return tl.inline_asm_elementwise(ptx, "=r,r,r,r", (a, b, c), tl.int16, is_pure=True, pack=2)
+
+
+@triton.jit
+def constant(BITS: tl.constexpr):
+    return tl.full((1, 1), BITS - (BITS >> 15 << 16), tl.int16)

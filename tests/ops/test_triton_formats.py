@@ -1,0 +1,124 @@
+"""Every packed format on the Triton back end. Without a GPU the kernels run in Triton's interpreter."""
+
+from dataclasses import fields
+
+import pytest
+import torch
+
+from sfumato.ops import Ops, Routes
+from sfumato.quant import FORMATS, Blocks, Mixed, concatenate, moved, pack, unpack
+
+pytest.importorskip("triton")
+from sfumato.ops.triton import layout
+
+PACKED = sorted(FORMATS.keys() - {"bf16", "f16"})
+# Rows that take a narrow and a padded panel where the block allows it, and an odd number of the longest blocks.
+WIDTHS = {32: (96, 256), 64: (192, 256), 256: (768,)}
+SHAPED = [(format, width) for format in PACKED for width in WIDTHS[FORMATS[format].values]]
+
+
+def arbitrary(format, *shape):
+    """Random bytes reach every code, multiple and sign, as an encoder's output does not."""
+    generator, (values, size, floats, *_) = torch.Generator().manual_seed(0), FORMATS[format]
+    data = torch.randint(256, (*shape[:-1], shape[-1] // values, size), dtype=torch.uint8, generator=generator)
+    scales = torch.randn(*data.shape[:-1], 2, generator=generator)
+    if format == "nvfp4":
+        data[..., floats] = (scales**5).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Blocks(format, data, torch.rand(*shape[:-1], 1, generator=generator))
+    data[..., floats] = (scales / 100).half().view(torch.uint8)[..., : floats.stop - floats.start]
+    return Blocks(format, data)
+
+
+def ready(ops, weight):
+    if isinstance(weight, Mixed):
+        return Mixed(tuple(ready(ops, part) for part in weight.parts))
+    return ops.prepare(moved(weight, ops.device), "dense")
+
+
+def error(ours, theirs):
+    return ((ours.cpu().float() - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize(("format", "width"), SHAPED)
+@pytest.mark.parametrize("rows", [(5,), (3, 5)])
+def test_panels_unpack_to_the_same_values_however_they_were_sliced(format, width, rows, monkeypatch):
+    monkeypatch.setattr(layout, "_SLICE", 2 * width)
+    blocks = arbitrary(format, *rows, width)
+    panels = layout.Panels.of(blocks, span=2 if len(rows) == 1 else 8)
+    assert panels.shape == blocks.shape
+    for index in (slice(None), 1, torch.tensor([2, 0])):
+        assert torch.equal(panels.unpack(index), blocks.unpack(index))
+    tensors = [value for field in fields(panels) if isinstance(value := getattr(panels, field.name), torch.Tensor)]
+    assert all(tensor.is_contiguous() for tensor in tensors) and sum(t.nbytes for t in tensors) == panels.nbytes
+
+
+@pytest.mark.parametrize("format", PACKED)
+def test_panels_take_the_size_of_the_file_at_the_real_widths(format):
+    for width in (width for width in (704, 2112, 2816, 4096) if width % FORMATS[format].values == 0):
+        blocks = arbitrary(format, 2, width)
+        assert layout.Panels.of(blocks, 2).nbytes <= (1.01 if format == "q6_k" else 1) * blocks.nbytes
+
+
+@pytest.mark.parametrize(("format", "width"), SHAPED)
+def test_the_kernels_decode_every_value(triton_ops, format, width):
+    ops, blocks, ids = triton_ops(torch.float32), arbitrary(format, 7, width), torch.tensor([6, 0, 3, 3])
+    for span in (2, 8) if format.startswith("q5") else (2,):
+        panels = layout.Panels.of(moved(blocks, ops.device), span)
+        ours, theirs = ops.embed(ids.to(ops.device), panels).cpu(), blocks.unpack(ids)
+        assert ((ours - theirs).abs() <= 1e-6 * theirs.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("format", PACKED)
+def test_decoding_to_bfloat16_costs_little_more_than_rounding(triton_ops, format):
+    """Rounding a weight costs 0.0017. Scale x code - minimum, with both rounded, would cost over 0.005."""
+    ops, weight = triton_ops(torch.bfloat16), pack(torch.randn(64, 256), format)
+    x = torch.eye(256, dtype=torch.bfloat16, device=ops.device)[::17]
+    assert error(ops.linear(x, ready(ops, weight)), weight.unpack(slice(None)).T[::17]) < 0.0032
+
+
+def matrices(formats, *shape):
+    """One above the other, each of another size, so that a factor taken from the wrong row or expert shows."""
+    sizes = torch.arange(1.0, 1 + shape[0])[:, None, None] if len(shape) == 3 else 1
+    each = (torch.randn(shape) * sizes * (n / shape[-1]) ** 0.5 for n in range(1, 1 + len(formats)))
+    return concatenate([pack(values, f) if f else values for values, f in zip(each, formats, strict=True)])
+
+
+@pytest.mark.parametrize("formats", [("q4_k", "q4_k", "q6_k"), ("fp8", None, "f16", "bf16")])
+def test_a_stack_of_formats_is_one_product(triton_ops, formats):
+    ops, weight, x = triton_ops(torch.float32), matrices(formats, 24, 256), torch.randn(3, 256)
+    prepared = ready(ops, weight)
+    assert prepared.nbytes <= 1.01 * weight.nbytes
+    assert error(ops.linear(x.to(ops.device), prepared), x @ unpack(weight, torch.float32).T) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "down"), [("q5_k", "q5_k", "q5_1"), ("nvfp4", "nvfp4", "nvfp4"), ("q4_k", "affine8", "bf16")]
+)
+def test_gate_up_and_down_each_have_their_own_format(triton_ops, gate, up, down):
+    ops, twin, x = triton_ops(torch.float32), Ops(torch.device("cpu"), torch.float32, 0), torch.randn(2, 256)
+    weights = matrices((gate, up), 32, 256), matrices((down,), 32, 32)
+    assert error(ops.mlp(x.to(ops.device), *(ready(ops, w) for w in weights)), twin.mlp(x, *weights)) < 1e-5
+    weights = matrices((gate, up), 3, 32, 256), matrices((down,), 3, 256, 32)
+    routes = torch.tensor([[2, 0], [0, 2]]), torch.rand(2, 2)
+    ours = ops.experts(x.to(ops.device), Routes(*(t.to(ops.device) for t in routes)), *(ready(ops, w) for w in weights))
+    assert error(ours.sum(1), twin.experts(x, Routes(*routes), *weights).sum(1)) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["q6_k", "q5_k", "nvfp4", "fp8", "f16"])
+def test_the_head_and_self_conditioning(triton_ops, format):
+    ops, twin = triton_ops(torch.float32), Ops(torch.device("cpu"), torch.float32, 0)
+    ops.card.processors = 1
+    embedding = matrices((format, format), 20, 256)
+    hidden, half = unpack(embedding, torch.float32, torch.tensor([3, 33])), torch.full((2,), 0.5)
+    theirs = twin.predict(hidden, embedding, 30.0, half, half)
+    for most_listed in (1024, 16):  # few enough tokens to gather them; too many
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sfumato.ops.triton.sampler.MOST_LISTED", most_listed)
+            ours = ops.predict(hidden.to(ops.device), ready(ops, embedding), 30.0, *[half.to(ops.device)] * 2)
+        assert ours.best.tolist() == theirs.best.tolist()
+        assert error(ours.entropy, theirs.entropy) < 1e-4 and error(ours.expected, theirs.expected) < 1e-4
+
+
+def test_float16_blocks_become_the_dtype(triton_ops):
+    ops, values = triton_ops(torch.bfloat16), torch.randn(4, 64).half()
+    assert torch.equal(ready(ops, Blocks.viewing(values)).cpu(), values.bfloat16())
