@@ -128,6 +128,16 @@ def test_one_gguf_is_chosen_by_its_tag(hub):
     assert found(GGUFS) == found(f"{GGUFS}:Q4_K_M") == found("Q4_K_M") and not hub.asked
 
 
+def test_every_part_of_a_split_gguf_is_needed(hub):
+    content, names = hub.repositories[GGUFS]["m-Q8_0.gguf"], [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.repositories["owner/split"] = {names[0]: content}
+    assert f"has no {names[1]}" in refusal(found, "owner/split")
+    hub.repositories["owner/split"][names[1]] = content + bytes(32)
+    second = found("owner/split").parents[1] / names[1]
+    second.unlink()
+    assert found("owner/split:Q8_0").read_bytes() == content and second.exists()
+
+
 def test_a_model_is_seen_before_its_weights_are_fetched(hub, tiny, tmp_path):
     def refuse(*seen):
         raise sfumato.OptionError(seen)

@@ -3,8 +3,11 @@
 import csv
 import json
 import math
+import os
+import re
 import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +15,9 @@ from releases import is_quantised, matrices, mlx_bits, settings_of
 from safetensors import safe_open
 
 import sfumato
-from sfumato.checkpoint import open_checkpoint
+from sfumato.checkpoint import config_to_json, open_checkpoint
 from sfumato.checkpoint.hub import release_named
+from sfumato.config import ModelConfig
 from sfumato.engine.memory import Footprint, Room
 from sfumato.model.weights import check_tensors
 
@@ -64,6 +68,13 @@ def fields(kind, module, shape):
     }
 
 
+def write_packed(folder, kind, modules, tensors, config):
+    for module, matrix in modules.items():
+        tensors |= {f"{module}.{field}": about for field, about in fields(kind, module, [*matrix.shape]).items()}
+    (folder / "config.json").write_text(json.dumps(config | settings_of(kind, modules)))
+    return write_sparse(folder / "model.safetensors", tensors)
+
+
 def test_the_bfloat16_release(release, table, tmp_path, monkeypatch):
     shutil.copyfile(release / "checkpoint" / "model.safetensors.index.json", tmp_path / "model.safetensors.index.json")
     shards = defaultdict(dict)
@@ -101,11 +112,7 @@ def test_a_quantised_release(table, tmp_path, kind, short, count, size):
             modules |= matrices(kind, name, torch.empty(()).expand(shape))
         else:
             tensors[name] = ("F16" if kind == "awq" else "BF16", shape)
-    for module, matrix in modules.items():
-        tensors |= {f"{module}.{field}": about for field, about in fields(kind, module, [*matrix.shape]).items()}
-    written = write_sparse(tmp_path / "model.safetensors", tensors)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | settings_of(kind, modules)))
+    written = write_packed(tmp_path, kind, modules, tensors, json.loads((tmp_path / "config.json").read_text()))
     assert count in (None, len(tensors)) and size in (None, written)
 
     checkpoint = open_checkpoint(tmp_path)
@@ -113,3 +120,20 @@ def test_a_quantised_release(table, tmp_path, kind, short, count, size):
     held = Footprint.of(checkpoint.config, torch.bfloat16, {}, checkpoint.tensors).total
     assert written / 1e9 == pytest.approx(release_named(short).gigabytes, rel=0.005)
     assert held == pytest.approx(release_named(short).packed_bytes, rel=0.01)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="needs Linux's record of peak memory")
+@pytest.mark.parametrize("kind", ["nvidia", "mlx4"])
+def test_reading_a_stack_takes_little_more_memory_than_it_holds(tmp_path, kind):
+    def peak():
+        return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    name = "model.decoder.layers.0.experts.down_proj"
+    modules = matrices(kind, name, torch.empty(()).expand(128, 2816, 704))
+    modules |= matrices(kind, name.replace("down", "gate_up"), torch.empty(()).expand(128, 1408, 2816))
+    write_packed(tmp_path, kind, modules, {}, config_to_json(ModelConfig()))
+    checkpoint = open_checkpoint(tmp_path)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak()
+    assert checkpoint.read(name).nbytes > 0.7 * (peak() - before)
+    (tmp_path / "model.safetensors").unlink()

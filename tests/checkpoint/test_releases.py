@@ -2,6 +2,8 @@
 
 import functools
 import json
+import os
+import random
 import shutil
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import sfumato
 from sfumato.checkpoint import open_checkpoint
 from sfumato.checkpoint.shards import VISION
+from sfumato.model.weights import check_tensors
 from sfumato.quant import Blocks, Packed, format_of, unpack
 
 EXPERT = "model.decoder.layers.1.experts.4.up_proj"
@@ -67,6 +70,7 @@ def refusal(folder):
 @pytest.mark.parametrize("kind", QUANTISED)
 def test_weights_stay_packed_and_decode_as_their_own_program_does(made, kind, monkeypatch):
     monkeypatch.setattr("sfumato.checkpoint.layouts._SLICE", 1000)  # several uneven slices a matrix, as at full size
+    monkeypatch.setattr("sfumato.checkpoint.layouts._RUN", 256)
     checkpoint, decoded = open_checkpoint(made(kind).folder), made(kind).decoded
     assert checkpoint.tensors.keys() == {name for name in decoded if not name.startswith(VISION)}
     for name, (shape, format) in checkpoint.tensors.items():
@@ -102,10 +106,16 @@ def test_logits_equal_transformers_on_the_decoded_weights(made, kind):
     assert error(made(kind).folder, made(kind).logits, "cpu")[1] < 0.05  # its activations are rounded to int8
 
 
-@pytest.mark.parametrize("kind", ["redhat", "mlx4"])
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() or os.environ.get("SFUMATO_SLOW_TESTS")),
+    reason="slow in Triton's interpreter; set SFUMATO_SLOW_TESTS=1",
+)
+@pytest.mark.parametrize("kind", QUANTISED if torch.cuda.is_available() else ["redhat", "mlx4"])
 def test_logits_equal_transformers_on_triton(made, kind):
     pytest.importorskip("triton")
-    assert error(made(kind).folder, made(kind).logits, "triton")[1] < 0.01
+    assert error(made(kind).folder, made(kind).logits, "triton")[1] < (
+        0.1 if kind == "fp8" else 0.01
+    )  # FP8 activations
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -229,3 +239,34 @@ def extra_expert(tensors):
 )
 def test_a_wrong_tensor_is_named(changed, kind, change, cause):
     assert cause in refusal(changed(kind, change))
+
+
+def mutated(value, draw):
+    """A copy with one value somewhere inside it replaced."""
+    if isinstance(value, dict | list) and value and draw.random() < 0.9:
+        key, value = draw.choice(list(value if isinstance(value, dict) else range(len(value)))), value.copy()
+        value[key] = mutated(value[key], draw)
+        return value
+    return draw.choice([None, True, 0, -1, 1, 4, 8, 8.0, 1 << 70, "", "U8", "F16", "a\nb", [], [[]], {}, {"a": {}}])
+
+
+@pytest.mark.parametrize("kind", ["nvidia", "awq", "mlx4"])
+def test_a_mutated_header_or_scheme_is_read_or_refused(changed, kind):
+    folder, draw, refused = changed(kind), random.Random(0), 0
+    config, content = json.loads((folder / "config.json").read_text()), (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header, key = json.loads(content[8:end]), "quantization" if kind == "mlx4" else "quantization_config"
+    for turn in range(60):
+        text = json.dumps(mutated(header, draw) if turn % 2 else header).encode()
+        (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+        (folder / "config.json").write_text(
+            json.dumps(config | ({} if turn % 2 else {key: mutated(config[key], draw)}))
+        )
+        try:
+            checkpoint = open_checkpoint(folder)
+            check_tensors(checkpoint)
+            checkpoint.read(STACK)
+        except sfumato.CheckpointError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert 20 < refused < 60

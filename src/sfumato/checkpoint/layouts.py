@@ -17,7 +17,8 @@ from sfumato.checkpoint.shards import DTYPES, FLOATS, Entry
 from sfumato.errors import CheckpointError
 from sfumato.quant import FORMATS, FP8, Blocks, Scaled, Weight, is_finite
 
-_SLICE = 1 << 19  # bytes reordered at a time, so that the temporaries stay in the cache
+_SLICE = 4 << 20  # bytes read at a time
+_RUN = 1 << 17  # bytes reordered at a time, so that the temporaries stay in the cache
 
 
 class Layout(NamedTuple):
@@ -66,7 +67,7 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
     """Pieces of one layout and shape, one above the other. Each is read straight into its place."""
     first, layout = pieces[0], pieces[0].layout
     if layout is None or layout is ROW_FP8:
-        values = torch.empty(shape, dtype=DTYPES[first.codes.dtype])
+        values = _empty(shape, DTYPES[first.codes.dtype])
         for piece, place in zip(pieces, values.view(len(pieces), -1), strict=True):
             _finite(piece.codes, piece.codes.fill(place))
         if layout is None:
@@ -75,7 +76,7 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
         return Scaled(values, torch.cat(scales).view(*shape[:-1], 1))
 
     block = FORMATS[layout.format]
-    data = torch.empty(*shape[:-1], shape[-1] // block.values, block.bytes, dtype=torch.uint8)
+    data = _empty((*shape[:-1], shape[-1] // block.values, block.bytes), torch.uint8)
     for piece, place in zip(pieces, data.view(len(pieces), first.rows, -1), strict=True):
         for start, rows in _slices(place):
             _fill_blocks(
@@ -85,6 +86,11 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
         return Blocks(layout.format, data)
     factors = torch.cat([_factor(piece.factor, layout) for piece in pieces if piece.factor])
     return Blocks(layout.format, data, factors.repeat_interleave(first.rows).view(*shape[:-1], 1))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks for huge pages, where torch does not. Small ones cost more to touch than the reading does."""
+    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def _slices(rows: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -97,8 +103,13 @@ def _fill_blocks(blocks: NDArray[np.uint8], piece: Piece, read: Callable[[Entry]
     for n, entry in enumerate(piece.scales):
         scales = _finite(entry, read(entry))
         _copy(blocks[:, 2 * n : 2 * n + 2], _bytes(scales if scales.dtype == FP8 else _half(entry, scales)))
-    place, codes = blocks[:, 2 * len(piece.scales) :], _bytes(read(piece.codes))
-    _copy(place, codes if piece.format == "affine8" else _halves_paired(codes, place.shape[1]))
+    place = blocks[:, 2 * len(piece.scales) :]
+    codes, width = _bytes(read(piece.codes)), place.shape[1]
+    for at in range(0, len(codes), _RUN):
+        run = codes[at : at + _RUN]
+        _copy(
+            place[at // width : (at + _RUN) // width], run if piece.format == "affine8" else _halves_paired(run, width)
+        )
 
 
 def _halves_paired(codes: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:

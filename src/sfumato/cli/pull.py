@@ -24,7 +24,7 @@ _FOR_GPU = ("Q8_0", "nvfp4", "mlx-4bit", "Q4_K_M")
 def pull(
     release: Annotated[
         str | None,
-        typer.Argument(metavar="[RELEASE]", help="A name from --list, owner/name, or owner/name:Q4_K_M."),
+        typer.Argument(metavar="RELEASE", help="A name from --list, owner/name, or owner/name:Q4_K_M."),
     ] = None,
     show_list: Annotated[bool, typer.Option("--list", metavar="", help="List the releases, and which fit.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", metavar="", help="Only say what would be fetched.")] = False,

@@ -35,7 +35,7 @@ _SLOW_ON_CPU = "slow on a CPU"
 RELEASES = (
     _gguf("Q4_K_M", 16.81, f"{_MORE_STEPS}; `sfumato quantize` makes a better mix, from Q8_0 or bf16"),
     _gguf("Q5_K_M", 19.15, "mostly 5 bits, attention included"),
-    _gguf("Q6_K", 22.65, "6 and 8 bits"),
+    _gguf("Q6_K", 22.654, "6 and 8 bits"),
     _gguf("Q8_0", 26.88, "8 bits throughout, and the closest to the original that is fast on a CPU"),
     _gguf("BF16", 50.54, f"the original weights without the vision tower; {_SLOW_ON_CPU}", "bf16-gguf"),
     Release("bf16", Name(REAL_MODEL), 51.65, f"the original weights; {_SLOW_ON_CPU}"),
