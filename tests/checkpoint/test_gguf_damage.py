@@ -15,6 +15,7 @@ from tiny import tiny_tokenizer
 
 import sfumato
 from sfumato.checkpoint.gguf import GgufFile
+from sfumato.checkpoint.gguf.vocabulary import tokenizer_from_keys
 
 TOKENS = [tiny_tokenizer().id_to_token(n) for n in range(512)]
 QUERY = "blk.0.attn_q.weight"
@@ -171,6 +172,13 @@ def test_every_other_type_is_refused_by_its_name(path, sound):
 def test_wrong_keys(path, oracle, tensors, keys, message, capfd):
     refused(finish(set_keys(writer_for(path, oracle), keys), tensors), message)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("kind", "message"), [(1, "merges is missing"), (3, "70,000 special tokens")])
+def test_a_large_vocabulary_needs_merges_and_few_special_tokens(kind, message):
+    keys = {"tokenizer.ggml.tokens": [*map(str, range(70_000))], "tokenizer.ggml.token_type": [kind] * 70_000}
+    with pytest.raises(sfumato.SfumatoError, match=message):
+        tokenizer_from_keys(keys, 70_000)
 
 
 def test_another_architecture_is_named_before_its_types(path, oracle):

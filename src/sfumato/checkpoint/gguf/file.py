@@ -53,7 +53,7 @@ class GgufFile(Checkpoint):
         path, (shape, code, offset) = self._entries[gguf_name(name)]
         format = TYPES[code]
         data = np.empty(size_of(shape, format), np.uint8)  # NumPy asks for huge pages, where torch does not
-        with opened(path) as file:
+        with blamed(path), path.open("rb") as file:
             file.seek(offset)
             if file.readinto(data.data) < data.size or _version(os.fstat(file.fileno())) != self.files[path]:
                 raise OptionError("the file changed while it was being read")
