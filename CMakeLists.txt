@@ -4,6 +4,7 @@ project(sfumato LANGUAGES NONE)
 
 option(SFUMATO_REQUIRE_NATIVE "Fail if the extension cannot be built" OFF)
 option(SFUMATO_SANITIZE "Build with ASan and UBSan" OFF)
+option(SFUMATO_EMULATE "Emulate AVX-512 with SIMDe, to test its kernels on any x86 with AVX2" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -38,25 +39,38 @@ if(NOT MSVC)
   target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -fno-math-errno)
 endif()
 
+# Each instruction set is one file, compiled with its own flags and chosen at run time.
+function(add_kernels name flags msvc_flags)
+  target_sources(_native PRIVATE csrc/kernels/${name}.cpp)
+  if(MSVC)
+    set(flags "${msvc_flags}")
+  endif()
+  set_source_files_properties(csrc/kernels/${name}.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
+endfunction()
+
 # Asks the compiler rather than the host, which is right when cross-compiling too.
 include(CheckCXXSourceCompiles)
-check_cxx_source_compiles("
-  #if !defined(__x86_64__) && !defined(_M_X64)
-  #error
-  #endif
-  int main() {}" SFUMATO_X86)
+check_cxx_source_compiles("#if defined(__x86_64__) || defined(_M_X64)\nint main() {}\n#endif" SFUMATO_X86)
+check_cxx_source_compiles("#ifdef __aarch64__\nint main() {}\n#endif" SFUMATO_ARM)
 if(SFUMATO_X86)
-  target_sources(_native PRIVATE csrc/kernels/avx2.cpp)
-  target_compile_definitions(_native PRIVATE SFUMATO_AVX2)
-  if(MSVC)
-    set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "/arch:AVX2")
+  target_compile_definitions(_native PRIVATE SFUMATO_X86)
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 "${avx2}" /arch:AVX2)
+  if(SFUMATO_EMULATE)
+    target_compile_definitions(_native PRIVATE SFUMATO_EMULATED SFUMATO_CHECKED)
+    add_kernels(avx512 "${avx2};-Wno-psabi" /arch:AVX2)
   else()
-    set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+    # GCC 12 warns about its own AVX-512 header.
+    add_kernels(avx512 "${avx2};-mavx512f;-mavx512bw;-mavx512vnni;-Wno-uninitialized" /arch:AVX512)
   endif()
+elseif(SFUMATO_ARM)
+  target_compile_definitions(_native PRIVATE SFUMATO_ARM)
+  add_kernels(neon -march=armv8.2-a+dotprod "")
 endif()
 
 if(SFUMATO_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_definitions(_native PRIVATE SFUMATO_CHECKED)
   target_compile_options(_native PRIVATE ${sanitizers})
   target_link_options(_native PRIVATE ${sanitizers})
 endif()

@@ -1,80 +1,106 @@
-// The one place where dense and packed matrices part ways.
+// The one place where plain and packed matrices part ways.
 #include "matrix.h"
 
 #include <cstring>
+#include <numeric>
 
 namespace sfumato {
 
-const float* Matrix::read(const Kernels& kernels, Size row, Size first, Size count, float* scratch) const {
-    if (format == DENSE) return reinterpret_cast<const float*>(data) + row * width + first;
-    const FormatKernels& packed = kernels.formats[format];
-    const Size brick = (row / GROUP * width + first) / BLOCK;
-    packed.decode(data + brick * packed.brick_bytes, row % GROUP, count / BLOCK, scratch);
-    return scratch;
+void Matrix::read(const Kernels& kernels, const Size* chosen, Size count, Size first, Size columns, float* scratch,
+                  const float** out) const {
+    const FormatKernels& own = kernels.formats[format];
+    for (Size i = 0, end; i < count; i = end) {
+        float* const to = scratch + i * columns;
+        end = i + 1;
+        if (packed()) {
+            while (end < count && chosen[end] / GROUP == chosen[i] / GROUP) ++end;
+            const Size brick = (chosen[i] / GROUP * width + first) / own.values;
+            own.decode(data + brick * GROUP * own.bytes, columns / own.values, chosen + i, end - i, to);
+        } else if (format != F32) {
+            own.widen(data + (chosen[i] * width + first) * own.bytes, columns, to);
+        }
+    }
+    for (Size i = 0; i < count; ++i) {
+        float* const row = scratch + i * columns;
+        out[i] = format == F32 ? reinterpret_cast<const float*>(data) + chosen[i] * width + first : row;
+        if (factors) std::transform(out[i], out[i] + columns, row, [by = factors[chosen[i]]](float x) { return x * by; });
+    }
 }
 
-void interleave(const Machine& machine, int format, const std::uint8_t* blocks, Size rows, Size width,
-                std::uint8_t* out) {
-    const FormatKernels& packed = machine.kernels.formats[format];
-    const Size brick_bytes = packed.brick_bytes, block_bytes = brick_bytes / GROUP, count = width / BLOCK;
-    const std::uint32_t flip = 0x01010101u * packed.flip;
-    machine.for_rows(pieces(rows, GROUP), 8 * GROUP * width, [=](Size group) {
-        const Size lanes = std::min(GROUP, rows - group * GROUP);
-        std::uint8_t* brick = out + group * count * brick_bytes;
-        if (lanes < GROUP) std::memset(brick, 0, count * brick_bytes);
-        for (Size b = 0; b < count; ++b, brick += brick_bytes)
-            for (Size lane = 0; lane < lanes; ++lane) {
-                const std::uint8_t* block = blocks + ((group * GROUP + lane) * count + b) * block_bytes;
-                std::memcpy(brick + 2 * lane, block, 2);
-                for (Size at = 0; at < block_bytes - 2; at += WORD) {
-                    std::uint32_t word;
-                    std::memcpy(&word, block + 2 + at, WORD);
-                    word ^= flip;
-                    std::memcpy(brick + SCALE_BYTES + at * GROUP + lane * WORD, &word, WORD);
-                }
-            }
+void interleave(const Machine& machine, const Matrix& shape, const Byte* blocks, Byte* out) {
+    const FormatKernels& format = machine.kernels.formats[shape.format];
+    const Size count = shape.width / format.values, group_bytes = GROUP * count * format.bytes;
+    machine.for_rows(pieces(shape.rows, GROUP), 8 * GROUP * shape.width, [&](Size group) {
+        const Size lanes = std::min(GROUP, shape.rows - group * GROUP);
+        format.interleave(blocks + group * group_bytes, lanes, count, out + group * group_bytes);
     });
 }
 
 Input::Input(const Kernels& kernels, const Matrix& reader, Size rows)
     : kernels_(kernels),
-      format_(reader.format),
+      format_(kernels.formats[reader.format]),
       width_(reader.width),
-      rounded_(format_ == DENSE ? 0 : rows * width_ / BLOCK),
-      own_(format_ == DENSE ? rows * width_ : 0),
+      row_bytes_(width_ / format_.span * format_.span_bytes),
+      rounded_(rows * row_bytes_),
+      own_(row_bytes_ ? 0 : rows * width_),
       values_(own_.data()) {}
 
 Input::Input(const Machine& machine, const Matrix& reader, const float* x, Size rows)
-    : Input(machine.kernels, reader, reader.format == DENSE ? 0 : rows) {
+    : Input(machine.kernels, reader, reader.packed() ? rows : 0) {
     values_ = x;
-    if (format_ != DENSE) machine.for_rows(rows, 16 * width_, [&](Size row) { set(row, 0, width_, x + row * width_); });
+    if (row_bytes_) machine.for_rows(rows, 16 * width_, [&](Size row) { set(row, 0, width_, x + row * width_); });
 }
 
 void Input::set(Size row, Size first, Size count, const float* values) {
-    if (format_ == DENSE) {
-        std::copy_n(values, count, own_.data() + row * width_ + first);
+    if (row_bytes_) {
+        Byte* const to = rounded_.data() + row * row_bytes_ + first / format_.span * format_.span_bytes;
+        format_.round(values, count / format_.span, to);
     } else {
-        kernels_.formats[format_].round(values, count / BLOCK, rounded_.data() + (row * width_ + first) / BLOCK);
+        std::copy_n(values, count, own_.data() + row * width_ + first);
     }
 }
 
-void Input::multiply(const Size* chosen, Size rows, const Matrix& matrix, Size first, Size count, float* out,
-                     Size out_stride) const {
-    if (format_ == DENSE) {
-        const float* left[TILE];
-        std::vector<const float*> right(count);
-        for (Size r = 0; r < rows; ++r) left[r] = values_ + chosen[r] * width_;
-        for (Size n = 0; n < count; ++n) right[n] = reinterpret_cast<const float*>(matrix.data) + (first + n) * width_;
-        return kernels_.dots(left, rows, right.data(), count, width_, out, out_stride);
+Size Input::tile_rows() const {
+    constexpr Size ROOM = 300 << 10;
+    return row_bytes_ ? std::clamp<Size>(ROOM / row_bytes_ / 8 * 8, 16, TILE) : TILE;
+}
+
+Input::Tile::Tile(const Input& input, const Size* chosen, Size rows)
+    : input_(input), chosen_(chosen), rows_(rows), rounded_(rows * input.row_bytes_) {
+    if (input.row_bytes_)
+        input.format_.gather(input.rounded_.data(), chosen, rows, input.width_ / input.format_.span, rounded_.data());
+}
+
+void Input::Tile::multiply(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const {
+    if (matrix.packed()) {
+        const FormatKernels& format = input_.format_;
+        format.product(rounded_.data(), rows_, matrix.width / format.values, matrix.data, first, count, out, out_stride);
+    } else {
+        Matrix bare = matrix;
+        bare.factors = nullptr;
+        multiply_plain(bare, first, count, out, out_stride);
     }
-    const Size blocks = width_ / BLOCK;
-    const Buffer<Rounded> tile(blocks * rows);  // in the order that the kernel reads it
-    Rounded* const to = tile.data();
-    for (Size r = 0; r < rows; ++r) {
-        const Rounded* const from = rounded_.data() + chosen[r] * blocks;
-        for (Size b = 0; b < blocks; ++b) to[b * rows + r] = from[b];
+    if (!matrix.factors) return;
+    for (Size r = 0; r < rows_; ++r)
+        for (Size n = 0; n < count; ++n) out[r * out_stride + n] *= matrix.factors[first + n];
+}
+
+void Input::Tile::multiply_plain(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const {
+    // A stretch of four rows of weights stays in L1, and of the tile in L2. A lone row reads the weights in order.
+    constexpr Size FOUR = 4;
+    const Size width = matrix.width, stretch = rows_ == 1 ? width : std::min<Size>(width, 768);
+    const Buffer<float> scratch(FOUR * stretch);
+    for (Size r = 0; r < rows_; ++r) std::fill_n(out + r * out_stride, count, 0.0f);
+    for (Size from = 0; from < width; from += stretch) {
+        const Size columns = std::min(stretch, width - from);
+        const float *left[TILE], *right[FOUR];
+        for (Size r = 0; r < rows_; ++r) left[r] = input_.values_ + chosen_[r] * width + from;
+        for (Size n = 0; n < count; n += FOUR) {
+            const Size kept = std::min(FOUR, count - n), rows[FOUR] = {first + n, first + n + 1, first + n + 2, first + n + 3};
+            matrix.read(input_.kernels_, rows, kept, from, columns, scratch.data(), right);
+            input_.kernels_.dots(left, rows_, right, kept, columns, out + n, out_stride);
+        }
     }
-    kernels_.formats[format_].product(to, rows, blocks, matrix.data, first, count, out, out_stride);
 }
 
 }  // namespace sfumato

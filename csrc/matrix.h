@@ -1,28 +1,35 @@
-// A weight matrix, dense or packed, and activations in the form that it reads. Ops need not know which it is.
+// A weight matrix, plain or packed, and activations in the form that it reads. Ops need not know which it is.
 #pragma once
 
 #include "machine.h"
 
 namespace sfumato {
 
-constexpr int DENSE = -1;
+constexpr Size BLOCK = 32;  // activations may be cut at multiples of this, whatever format reads them
 
 // [rows, width], or the first of a stack of them.
 struct Matrix {
-    int format;  // DENSE, or an index into Kernels::formats
-    const std::uint8_t* data;
+    int format;  // an index into Kernels::formats
+    const Byte* data;
     Size rows, width;
-    Size bytes;  // from one matrix of a stack to the next
+    Size bytes;            // from one matrix of a stack to the next
+    const float* factors;  // one for each row, or null
 
-    Matrix operator[](Size index) const { return {format, data + index * bytes, rows, width, bytes}; }
+    const FormatKernels& sizes() const { return PORTABLE.formats[format]; }
+    bool packed() const { return sizes().product; }
 
-    // Columns [first, first + count) of a row, whole blocks if it is packed. They are then decoded into `scratch`.
-    const float* read(const Kernels& kernels, Size row, Size first, Size count, float* scratch) const;
+    Matrix operator[](Size index) const {
+        return {format, data + index * bytes, rows, width, bytes, factors ? factors + index * rows : nullptr};
+    }
+
+    // Points `out` at the columns [first, first + columns) of some rows, whole blocks of them. Unless they are float32
+    // already they are decoded into `scratch`, which is cheapest when rows of one group follow each other.
+    void read(const Kernels& kernels, const Size* chosen, Size count, Size first, Size columns, float* scratch,
+              const float** out) const;
 };
 
-// Lays out a matrix of blocks, as files hold them, in bricks. The last group is padded with zeros.
-void interleave(const Machine& machine, int format, const std::uint8_t* blocks, Size rows, Size width,
-                std::uint8_t* out);
+// Lays out a packed matrix's blocks, as files hold them, in bricks. The last group is padded with zeros.
+void interleave(const Machine& machine, const Matrix& shape, const Byte* blocks, Byte* out);
 
 // Rows of activations, rounded once however many tasks and experts go on to read them.
 class Input {
@@ -34,15 +41,29 @@ public:
 
     void set(Size row, Size first, Size count, const float* values);
 
-    // out[r][n] = row chosen[r] . matrix[first + n], for at most TILE rows.
-    void multiply(const Size* chosen, Size rows, const Matrix& matrix, Size first, Size count, float* out,
-                  Size out_stride) const;
+    // The most rows in a tile: few enough to stay in L2 while the weights stream past.
+    Size tile_rows() const;
+
+    // Some of the rows, gathered in the order that the kernel reads them.
+    class Tile {
+    public:
+        Tile(const Input& input, const Size* chosen, Size rows);
+        // out[r][n] = row chosen[r] . matrix[first + n]
+        void multiply(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const;
+
+    private:
+        void multiply_plain(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const;
+
+        const Input& input_;
+        const Size *const chosen_, rows_;
+        const Buffer<Byte> rounded_;
+    };
 
 private:
     const Kernels& kernels_;
-    const int format_;
-    const Size width_;
-    Buffer<Rounded> rounded_;
+    const FormatKernels& format_;
+    const Size width_, row_bytes_;  // the latter is 0 unless rows are rounded
+    Buffer<Byte> rounded_;
     Buffer<float> own_;
     const float* values_;
 };

@@ -1,5 +1,6 @@
 // The boundary with Python. Everything is checked here, so that the ops can trust their arguments.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -34,31 +35,26 @@ std::vector<std::string> format_names() {
     return names;
 }
 
-// A stack of matrices, with the array that keeps it alive. A lone matrix is a stack of one.
+// A stack of matrices, with the arrays that keep it alive. A lone matrix is a stack of one.
 struct Stack : Matrix {
     Array array;
+    std::optional<Array> row_factors;
     Size count;
 
-    // float32 [rows, width] or [count, rows, width]
-    explicit Stack(const Array& values) : Matrix{DENSE, nullptr, extent(values, -2), extent(values, -1), 0} {
-        array = values;
-        count = values.ndim() == 2 ? 1 : extent(values, 0);
-        bytes = rows * width * sizeof(float);
-        std::vector<Size> shape{rows, width};
-        if (values.ndim() > 2) shape.insert(shape.begin(), count);
-        data = reinterpret_cast<const std::uint8_t*>(view<float>(values, "a weight", shape));
-        require(values.size() > 0, "a weight must not be empty");
-    }
-
-    // uint8 [count, groups, blocks, bytes of a brick]
-    Stack(const Array& bricks, const std::string& name, Size height)
-        : Matrix{position(format_names(), name), nullptr, height, extent(bricks, 2) * BLOCK, 0},
-          array(bricks),
-          count(extent(bricks, 0)) {
-        require(bricks.size() > 0 && rows > 0 && rows <= Size(bricks.size()), "a weight must not be empty");
-        const Size brick_bytes = PORTABLE.formats[format].brick_bytes;
-        data = view<std::uint8_t>(bricks, "bricks", {count, pieces(rows, GROUP), width / BLOCK, brick_bytes});
-        bytes = bricks.size() / count;
+    // `stored` is uint8 [count, groups, blocks, bytes of a brick] if the format is packed, else [count, rows, width,
+    // bytes of a value]. `scales` is float32 [count, rows].
+    Stack(const Array& stored, const std::string& name, Size height, const std::optional<Array>& scales)
+        : Matrix{position(format_names(), name), nullptr, height, 0, 0, nullptr},
+          array(stored),
+          row_factors(scales),
+          count(extent(stored, 0)) {
+        require(stored.size() > 0 && rows > 0 && rows <= Size(stored.size()), "a weight must not be empty");
+        const Size group = packed() ? GROUP : 1, blocks = extent(stored, 2);
+        data = view<Byte>(stored, "a weight", {count, pieces(rows, group), blocks, group * sizes().bytes});
+        width = blocks * sizes().values, bytes = stored.size() / count;
+        require(format != F32 || reinterpret_cast<std::uintptr_t>(data) % alignof(float) == 0, "a weight must be aligned");
+        require(format != F32 || !scales, "float32 weights take no factors");
+        if (scales) factors = view<float>(*scales, "factors", {count, rows});
     }
 
     const Matrix& alone() const {
@@ -88,8 +84,11 @@ Pages pages_of(const Arrays& cache, Size window, Size rows) {
     const Array &keys = cache[0], &values = cache[1], &table = cache[2], &lengths = cache[3];
     const std::vector<Size> shape{extent(keys, 0), extent(keys, 1), extent(keys, 2), extent(keys, 3)};
     const Size requests = extent(table, 0), width = extent(table, 1);
-    const Pages pages{view<float>(keys, "keys", shape),
-                      view<float>(values, "values", shape),
+    const bool halves = keys.dtype() == nb::dtype<std::int16_t>();  // as float16 crosses
+    const auto bytes = [&](const Array& array, const char* name) {
+        return static_cast<Byte*>(halves ? (void*)view<std::int16_t>(array, name, shape) : view<float>(array, name, shape));
+    };
+    const Pages pages{bytes(keys, "keys"), bytes(values, "values"), halves,
                       view<std::int32_t>(table, "the page table", {requests, width}),
                       view<std::int32_t>(lengths, "lengths", {requests}),
                       shape[1], shape[2], shape[3], requests, width, window};
@@ -107,23 +106,30 @@ Pages pages_of(const Arrays& cache, Size window, Size rows) {
 namespace checked {
 
 void interleave(const Machine& machine, const Array& blocks, const Stack& out) {
-    require(out.format != DENSE, "out must be packed");
-    const Size count = out.width / BLOCK, bytes = PORTABLE.formats[out.format].brick_bytes / GROUP;
-    const std::uint8_t* from = view<std::uint8_t>(blocks, "blocks", {out.count, out.rows, count, bytes});
+    require(out.packed(), "out must be packed");
+    const Size count = out.width / out.sizes().values, bytes = out.sizes().bytes;
+    const Byte* from = view<Byte>(blocks, "blocks", {out.count, out.rows, count, bytes});
     for (Size i = 0; i < out.count; ++i)
-        sfumato::interleave(machine, out.format, from + i * out.rows * count * bytes, out.rows, out.width,
-                            static_cast<std::uint8_t*>(out.array.data()) + i * out.bytes);
+        sfumato::interleave(machine, out, from + i * out.rows * count * bytes,
+                            static_cast<Byte*>(out.array.data()) + i * out.bytes);
 }
 
 // Rows are numbered through the whole stack.
 void decode(const Machine& machine, const Stack& weight, const Array& rows, const Array& out) {
-    require(weight.format != DENSE, "the weight must be packed");
+    require(weight.packed(), "the weight must be packed");
     const Size count = extent(rows, 0), *chosen = view<Size>(rows, "rows", {count});
     require_indices(chosen, count, weight.count * weight.rows, "row");
     float* to = view<float>(out, "out", {count, weight.width});
-    machine.for_rows(count, 8 * weight.width, [&](Size i) {
-        const Matrix matrix = weight[chosen[i] / weight.rows];
-        matrix.read(machine.kernels, chosen[i] % weight.rows, 0, weight.width, to + i * weight.width);
+    machine.for_rows(pieces(count, GROUP), 8 * GROUP * weight.width, [&](Size task) {
+        const Size end = std::min(count, (task + 1) * GROUP);
+        for (Size i = task * GROUP, some; i < end; i += some) {  // those in the same matrix together
+            const Size matrix = chosen[i] / weight.rows;
+            Size own[GROUP];
+            const float* decoded[GROUP];
+            for (some = 0; i + some < end && chosen[i + some] / weight.rows == matrix; ++some)
+                own[some] = chosen[i + some] % weight.rows;
+            weight[matrix].read(machine.kernels, own, some, 0, weight.width, to + i * weight.width, decoded);
+        }
     });
 }
 
@@ -250,12 +256,11 @@ NB_MODULE(_native, module) {
     const nb::call_guard<nb::gil_scoped_release> unlocked;
 
     module.attr("GROUP") = GROUP;
-    module.attr("FORMATS") = format_names();
     module.attr("INSTRUCTION_SETS") = instruction_set_names();
 
     nb::class_<Stack>(module, "Stack")
-        .def(nb::init<const Array&>())
-        .def(nb::init<const Array&, const std::string&, Size>());
+        .def(nb::init<const Array&, const std::string&, Size, const std::optional<Array>&>(), nb::arg("stored"),
+             nb::arg("format"), nb::arg("rows"), nb::arg("factors") = nb::none());
 
     nb::class_<Machine>(module, "Machine")
         .def("__init__",

@@ -1,36 +1,84 @@
 // Asks the processor which instruction sets it has, so that one build serves old and new machines.
 #include "machine.h"
 
-#if defined(SFUMATO_AVX2) && defined(_MSC_VER)
+#if defined(SFUMATO_X86) && defined(_MSC_VER)
 #include <intrin.h>
-#elif defined(SFUMATO_AVX2)
+#elif defined(SFUMATO_X86)
 #include <cpuid.h>
+#elif defined(SFUMATO_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace sfumato {
+namespace {
 
-#ifdef SFUMATO_AVX2
-static bool has_avx2() {
-    constexpr unsigned F16C = 1u << 29;
+#if defined(SFUMATO_X86)
+
+bool all(std::uint64_t have, std::uint64_t wanted) { return (have & wanted) == wanted; }
+
+struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+};
+
 #ifdef _MSC_VER
-    constexpr unsigned FMA = 1u << 12, OSXSAVE = 1u << 27, NEEDED = FMA | OSXSAVE | F16C;
-    int highest[4], basic[4], extended[4];
-    __cpuid(highest, 0), __cpuid(basic, 1), __cpuidex(extended, 7, 0);
-    return highest[0] >= 7 && (basic[2] & NEEDED) == NEEDED && (extended[1] & 1 << 5) && (_xgetbv(0) & 6) == 6;
+Leaf ask(int leaf) {
+    int r[4];
+    __cpuidex(r, leaf, 0);
+    return {unsigned(r[0]), unsigned(r[1]), unsigned(r[2]), unsigned(r[3])};
+}
+std::uint64_t saved_registers() { return _xgetbv(0); }
 #else
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
-           (c & F16C);
-#endif
+Leaf ask(int leaf) {
+    Leaf r;
+    __cpuid_count(leaf, 0, r.a, r.b, r.c, r.d);
+    return r;
+}
+std::uint64_t saved_registers() {
+    unsigned low, high;
+    asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
 }
 #endif
 
+// The operating system has to save the wider registers, too.
+std::vector<const Kernels*> detect() {
+    constexpr unsigned FMA = 1u << 12, OSXSAVE = 1u << 27, F16C = 1u << 29;
+    constexpr unsigned HAS_AVX2 = 1u << 5, AVX512_F = 1u << 16, AVX512_BW = 1u << 30, VNNI = 1u << 11;
+    if (ask(0).a < 7 || !all(ask(1).c, FMA | OSXSAVE | F16C)) return {};
+    const Leaf features = ask(7);
+    if (!all(features.b, HAS_AVX2) || !all(saved_registers(), 0x06)) return {};
+    if (all(features.b, AVX512_F | AVX512_BW) && all(features.c, VNNI) && all(saved_registers(), 0xE0))
+        return {&AVX512, &AVX2};
+#ifdef SFUMATO_EMULATED
+    return {&AVX2, &AVX512};
+#else
+    return {&AVX2};
+#endif
+}
+
+#elif defined(SFUMATO_ARM) && defined(__linux__)
+
+std::vector<const Kernels*> detect() {
+    constexpr unsigned long DOT_PRODUCTS = 1 << 20;
+    if (getauxval(AT_HWCAP) & DOT_PRODUCTS) return {&NEON};
+    return {};
+}
+
+#elif defined(SFUMATO_ARM) && defined(__APPLE__)
+
+std::vector<const Kernels*> detect() { return {&NEON}; }  // every Arm Mac has dot products
+
+#else
+
+std::vector<const Kernels*> detect() { return {}; }
+
+#endif
+
+}  // namespace
+
 const std::vector<const Kernels*>& instruction_sets() {
     static const std::vector<const Kernels*> sets = [] {
-        std::vector<const Kernels*> found;
-#ifdef SFUMATO_AVX2
-        if (has_avx2()) found.push_back(&AVX2);
-#endif
+        std::vector<const Kernels*> found = detect();
         found.push_back(&PORTABLE);
         return found;
     }();

@@ -2,12 +2,12 @@
 
 // Twelve sums and four operands fill sixteen registers.
 template <int ROWS>
-inline void dots_tile(const float* const* a, const float* const (&b)[4], Size from, Size to, float* out,
-                      Size out_stride, Size kept) {
+inline void dots_tile(const float* const* a, const float* const (&b)[4], Size width, float* out, Size out_stride,
+                      Size kept) {
     Vec sums[ROWS][4];
     UNROLL for (int i = 0; i < ROWS * 4; ++i) sums[i / 4][i % 4] = splat(0);
-    Size k = from;
-    for (; k + LANES <= to; k += LANES) {
+    Size k = 0;
+    for (; k + LANES <= width; k += LANES) {
         Vec left[ROWS];
         UNROLL for (int r = 0; r < ROWS; ++r) left[r] = load(a[r] + k);
         UNROLL for (int n = 0; n < 4; ++n) {
@@ -18,30 +18,24 @@ inline void dots_tile(const float* const* a, const float* const (&b)[4], Size fr
     float spare[ROWS][4] = {};
     UNROLL for (int r = 0; r < ROWS; ++r)
         add_sums(sums[r][0], sums[r][1], sums[r][2], sums[r][3], kept == 4 ? out + r * out_stride : spare[r]);
-    if (kept == 4 && k == to) return;
+    if (kept == 4 && k == width) return;
     for (int r = 0; r < ROWS; ++r)
         for (Size n = 0; n < kept; ++n) {
             float& result = out[r * out_stride + n];
             result += spare[r][n];
-            for (Size i = k; i < to; ++i) result += a[r][i] * b[n][i];
+            for (Size i = k; i < width; ++i) result += a[r][i] * b[n][i];
         }
 }
 
 void dots(const float* const* a, Size rows, const float* const* b, Size count, Size width, float* out,
           Size out_stride) {
-    constexpr Size STRETCH = 768;  // of which four rows of `b` stay in L1 and a tile of `a` in L2
-    for (Size r = 0; r < rows; ++r) memset(out + r * out_stride, 0, count * sizeof(float));
-    for (Size from = 0; from < width; from += STRETCH) {
-        const Size to = least(from + STRETCH, width);
-        for (Size n = 0; n < count; n += 4) {
-            const Size kept = least(4, count - n);
-            const float* const four[4] = {b[n], b[n + least(1, kept - 1)], b[n + least(2, kept - 1)], b[n + kept - 1]};
-            Size r = 0;
-            for (; r + 3 <= rows; r += 3)
-                dots_tile<3>(a + r, four, from, to, out + r * out_stride + n, out_stride, kept);
-            if (rows - r == 2) dots_tile<2>(a + r, four, from, to, out + r * out_stride + n, out_stride, kept);
-            if (rows - r == 1) dots_tile<1>(a + r, four, from, to, out + r * out_stride + n, out_stride, kept);
-        }
+    for (Size n = 0; n < count; n += 4) {
+        const Size kept = least(4, count - n);
+        const float* const four[4] = {b[n], b[n + least(1, kept - 1)], b[n + least(2, kept - 1)], b[n + kept - 1]};
+        Size r = 0;
+        for (; r + 3 <= rows; r += 3) dots_tile<3>(a + r, four, width, out + r * out_stride + n, out_stride, kept);
+        if (rows - r == 2) dots_tile<2>(a + r, four, width, out + r * out_stride + n, out_stride, kept);
+        if (rows - r == 1) dots_tile<1>(a + r, four, width, out + r * out_stride + n, out_stride, kept);
     }
 }
 

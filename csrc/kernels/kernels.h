@@ -3,11 +3,14 @@
 
 #include "kernels/layout.h"
 
-// Arrays of vectors stay in registers only if every loop over them is unrolled early.
-#if defined(__GNUC__)
-#define UNROLL _Pragma("GCC unroll 16")
+// Arrays of vectors stay in registers only if every loop over them is unrolled, and every call inlined, early.
+// Sanitised and emulated builds do without, and compile many times faster.
+#if defined(__GNUC__) && !defined(SFUMATO_CHECKED)
+#define UNROLL _Pragma("GCC unroll 64")
+#define INLINE inline __attribute__((always_inline))
 #else
 #define UNROLL
+#define INLINE inline
 #endif
 
 namespace sfumato {
@@ -15,19 +18,26 @@ namespace sfumato {
 constexpr Size TILE = 64;    // most rows of activations in one product: at the real width they fill half of L2
 constexpr Size DEPTH = 128;  // most vectors in one `mix`
 
+// A format is plain (rows of floating-point numbers, which have only `widen`) or packed (bricks, which have the rest).
 struct FormatKernels {
     const char* name;
-    Size brick_bytes;
-    int flip;
-    void (*round)(const float* x, Size blocks, Rounded* out);
-    // out[r][n] = x[r] . matrix[first + n], where x is [blocks][rows].
-    void (*product)(const Rounded* x, Size rows, Size blocks, const std::uint8_t* matrix, Size first, Size count,
-                    float* out, Size out_stride);
-    // The values of one row of a group, from `blocks` bricks.
-    void (*decode)(const std::uint8_t* bricks, Size lane, Size blocks, float* out);
+    Size values, bytes;  // of a block
+    void (*widen)(const void* from, Size count, float* out);
+
+    Size span, span_bytes;  // activations that share a scale, and their size once rounded
+    // `lanes` rows of `blocks` blocks, as a file holds them, into bricks.
+    void (*interleave)(const Byte* rows, Size lanes, Size blocks, Byte* bricks);
+    void (*round)(const float* x, Size spans, Byte* out);
+    // Some of the rounded rows, from [all rows][spans] to [spans][rows].
+    void (*gather)(const Byte* x, const Size* chosen, Size rows, Size spans, Byte* out);
+    // out[r][n] = x[r] . matrix[first + n], where x is as `gather` leaves it.
+    void (*product)(const Byte* x, Size rows, Size blocks, const Byte* matrix, Size first, Size count, float* out,
+                    Size out_stride);
+    // The values of some rows of one group, [count][blocks * values]. Only a row's place in the group is looked at.
+    void (*decode)(const Byte* bricks, Size blocks, const Size* rows, Size count, float* out);
 };
 
-constexpr int FORMATS = 2;
+constexpr int FORMATS = 14, F32 = 0, F16 = 1;
 
 struct Mass {
     float total;   // of e^d
@@ -38,13 +48,15 @@ struct Kernels {
     const char* name;
     FormatKernels formats[FORMATS];
 
-    // out[r][n] = a[r] . b[n]
+    // out[r][n] += a[r] . b[n]
     void (*dots)(const float* const* a, Size rows, const float* const* b, Size count, Size width, float* out,
                  Size out_stride);
     // out[r] += the sum over n of weights[r][n] * b[n], where weights is [rows][DEPTH].
     void (*mix)(const float* weights, Size rows, const float* const* b, Size count, Size width, float* out,
                 Size out_stride);
 
+    // To float16.
+    void (*narrow)(const float* x, Size count, void* out);
     // out += factor * x
     void (*add)(const float* x, float factor, Size count, float* out);
     // RMS norm. `gain` may be null, and `out` may be `x`.
@@ -59,6 +71,6 @@ struct Kernels {
     Mass (*exponentiate)(float* x, float top, Size count);
 };
 
-extern const Kernels PORTABLE, AVX2;
+extern const Kernels PORTABLE, AVX2, AVX512, NEON;
 
 }  // namespace sfumato

@@ -1,82 +1,121 @@
-// Products of packed weights and int8 activations.
+// Products of packed weights and int8 activations: one loop, for every format and instruction set.
+//
+// The loop over spans is not unrolled, on purpose: a longer body falls out of the cache of decoded instructions.
 
+// One span of a brick, decoded.
 template <class Format>
-void round_blocks(const float* x, Size blocks, Rounded* out) {
-    for (Size b = 0; b < blocks; ++b, x += BLOCK) {
-        Vec values[BLOCK / LANES], reach = splat(0), poison = splat(0), total = splat(0);
-        for (Size i = 0; i < BLOCK / LANES; ++i) {
-            const Vec value = values[i] = load(x + i * LANES);
-            reach = larger(reach, magnitude(value));
-            // x86 adds neighbouring byte products in a saturating int16. If the sum of two neighbours is in range
-            // too, that is at most 255 * 128, whatever the weights are. It costs a third of a bit.
-            if constexpr (Format::BITS == 8) reach = larger(reach, magnitude(value + swap_pairs(value)));
-            poison = mul_add(value, splat(0), poison);  // NaN unless all are finite
-        }
-        const float scale = largest(reach) / 127 + sum(poison);
-        const Vec inverse = splat(scale < 1e-36f ? 0 : 1 / scale);
-        for (Vec& value : values) {
-            value = mul_add(value, inverse, splat(ROUNDER)) - splat(ROUNDER);
-            total = total + value;
-        }
-        store_codes(out[b].codes, values);
-        out[b].scale = scale;
-        out[b].offset = -Format::ZERO * sum(total) * scale;
-    }
-}
+struct Staged {
+    using S = Shape<Format>;
+    static constexpr bool IN_PLACE = Format::WHOLE_BYTES_AT && !S::LOWERED;
+    static constexpr Size AHEAD = 4096;
 
-template <int ROWS, class Format>
-inline void add_blocks(const Brick<Format>& brick, const Vec (&scales)[VECTORS], const Rounded* x,
-                       float (*sums)[GROUP]) {
-    Vec dots[ROWS][VECTORS];
-    brick.template dots<ROWS>(x, dots);
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-        const Vec scale = splat(x[r].scale), offset = splat(x[r].offset);
+    Ints own[S::WORDS][VECTORS], multiples[S::RUNS][VECTORS];
+    Vec scales[VECTORS], offsets[VECTORS];
+    const Byte* in_place;
+
+    INLINE Staged(const Byte* brick, unsigned span)
+        : in_place(brick + (Format::WHOLE_BYTES_AT + span * Format::SPAN) * GROUP) {
+        constexpr int SHARE = S::BRICK / S::SPANS;
+        UNROLL for (int line = 0; line < SHARE; line += 64) prefetch(brick + AHEAD + span * SHARE + line);
+        UNROLL for (int i = 0; i < S::WORDS * VECTORS * !IN_PLACE; ++i) {
+            const Ints codes = Format::codes({brick, i % VECTORS * LANES}, span, i / VECTORS);
+            own[i / VECTORS][i % VECTORS] = S::LOWERED ? codes ^ splat_int(0x80808080) : codes;
+        }
         UNROLL for (int v = 0; v < VECTORS; ++v) {
-            float* sum = sums[r] + v * LANES;
-            store(sum, mul_add(mul_add(dots[r][v], scale, offset), scales[v], load(sum)));
+            const Lanes lanes{brick, v * LANES};
+            scales[v] = Format::scale(lanes, span);
+            if constexpr (Format::OFFSETS) offsets[v] = Format::offset(lanes, span);
+            if constexpr (Format::OFFSETS && S::LOWERED) offsets[v] = mul_add(scales[v], splat(S::LOWERED), offsets[v]);
+            if constexpr (S::RUNS > 1) {
+                UNROLL for (int run = 0; run < S::RUNS; ++run)
+                    multiples[run][v] = multiplier(Format::multiple(lanes, span, run));
+            }
+        }
+    }
+
+    INLINE Ints codes(int j, int v) const {
+        return IN_PLACE ? load_ints(in_place + (j * GROUP + v * LANES) * WORD) : own[j][v];
+    }
+};
+
+// Adds one span's share to the results of ROWS rows.
+template <int ROWS, class Format>
+INLINE void add_span(const Staged<Format>& weights, const Rounded<Format>* x, float (*results)[GROUP]) {
+    using S = Shape<Format>;
+    Ints sums[ROWS][VECTORS], totals[ROWS][VECTORS];
+    UNROLL for (int j = 0; j < S::WORDS; ++j) {
+        const int run = j * WORD / Format::RUN;
+        Ints codes[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; ++v) pin(codes[v] = weights.codes(j, v));
+        UNROLL for (int r = 0; r < ROWS; ++r) {
+            const Ints word = splat_int(read_word(x[r].codes + j * WORD));
+            const Ints start = splat_int(Format::CENTRE ? x[r].starts[run] : 0);
+            UNROLL for (int v = 0; v < VECTORS; ++v) {
+                const Ints sum = dot(j % S::CHAIN ? sums[r][v] : start, codes[v], word);
+                if ((j + 1) % S::CHAIN) {
+                    pin(sums[r][v] = sum);
+                } else {
+                    const Ints wide = S::RUNS > 1 ? widened(sum, weights.multiples[run][v]) : widened(sum);
+                    pin(totals[r][v] = j < S::CHAIN ? wide : totals[r][v] + wide);
+                }
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+        const Vec scale = splat(x[r].scale), sum = splat(x[r].sum);
+        UNROLL for (int v = 0; v < VECTORS; ++v) {
+            const Vec total = to_float(totals[r][v]);
+            Vec result = load(results[r] + v * LANES);
+            if constexpr (Format::OFFSETS) result = mul_add(weights.offsets[v], sum, result);
+            result = mul_add(S::ZERO ? mul_add(total, scale, sum) : total * scale, weights.scales[v], result);
+            store(results[r] + v * LANES, result);
         }
     }
 }
 
-// Each brick meets all the rows before the next is fetched. So weights are read in the order they lie in and are
-// unpacked once, and any number of rows is done without padding, which matters for experts: each has its own.
-template <class Format>
-void product(const Rounded* x, Size rows, Size blocks, const std::uint8_t* matrix, Size first, Size count, float* out,
-             Size out_stride) {
-    constexpr Size BYTES = BRICK_BYTES<Format>, AHEAD = 2048;
-    const std::uint8_t* bytes = matrix + first / GROUP * blocks * BYTES;
-    for (Size n = -(first % GROUP); n < count; n += GROUP) {
-        alignas(64) float sums[TILE][GROUP];
-        memset(sums, 0, rows * sizeof sums[0]);
-        for (const Rounded* block = x; block < x + blocks * rows; block += rows, bytes += BYTES) {
-            UNROLL for (Size line = 0; line < BYTES; line += 64) prefetch(bytes + AHEAD + line);
-            Vec scales[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; ++v) scales[v] = load_halves(bytes + 2 * LANES * v);
-            const Brick<Format> brick(bytes + SCALE_BYTES);
-            Size r = 0;
-            for (; r + 4 <= rows; r += 4) add_blocks<4>(brick, scales, block + r, sums + r);
-            if (rows - r == 3) add_blocks<3>(brick, scales, block + r, sums + r);
-            if (rows - r == 2) add_blocks<2>(brick, scales, block + r, sums + r);
-            if (rows - r == 1) add_blocks<1>(brick, scales, block + r, sums + r);
+// As many rows at a time as the registers hold, then the rest. The span stays in L1.
+template <int ROWS, class Format>
+INLINE void add_rows(const Staged<Format>* weights, const Rounded<Format>* x, Size rows, float (*results)[GROUP]) {
+    for (; rows >= ROWS; rows -= ROWS, x += ROWS, results += ROWS) {
+        pin(weights);
+        add_span<ROWS>(*weights, x, results);
+    }
+    if constexpr (ROWS > 1) add_rows<(ROWS > 4 ? ROWS / 2 : ROWS - 1)>(weights, x, rows, results);
+}
+
+// Each span meets all the rows before the next is fetched. So weights are read in the order they lie in and are
+// decoded once, and any number of rows is done without padding, which matters for experts: each has its own.
+// A lone row, as in decoding token by token, takes its codes straight from registers.
+template <bool LONE, class Format>
+void add_group(const Byte* brick, Size blocks, const Rounded<Format>* x, Size rows, float (*results)[GROUP]) {
+    for (Size i = 0; i < blocks * Shape<Format>::SPANS; ++i, x += rows) {
+        constexpr std::uint64_t SPANS = Shape<Format>::SPANS;
+        const Staged<Format> staged(brick + i / SPANS * Shape<Format>::BRICK, i % SPANS);
+        if constexpr (LONE) {
+            add_span<1>(staged, x, results);
+        } else {
+            add_rows<ROWS_AT_ONCE>(&staged, x, rows, results);
         }
+    }
+}
+
+template <class Format>
+void product(const Byte* rounded, Size rows, Size blocks, const Byte* matrix, Size first, Size count, float* out,
+             Size out_stride) {
+    const auto add = rows == 1 ? add_group<true, Format> : add_group<false, Format>;
+    for (Size n = -(first % GROUP); n < count; n += GROUP) {
+        alignas(64) float results[TILE][GROUP];
+        memset(results, 0, rows * sizeof results[0]);
+        const Byte* bricks = matrix + (first + n) / GROUP * blocks * Shape<Format>::BRICK;
+        add(bricks, blocks, reinterpret_cast<const Rounded<Format>*>(rounded), rows, results);
         const Size skipped = n < 0 ? -n : 0, kept = least(GROUP, count - n) - skipped;
         for (Size r = 0; r < rows; ++r) {
             float* to = out + r * out_stride + n + skipped;
-            kept == GROUP ? memcpy(to, sums[r], sizeof sums[r]) : memcpy(to, sums[r] + skipped, kept * sizeof(float));
-        }
-    }
-}
-
-template <class Format>
-void decode(const std::uint8_t* brick, Size lane, Size blocks, float* out) {
-    constexpr int MASK = (1 << Format::BITS) - 1;
-    for (Size b = 0; b < blocks; ++b, brick += BRICK_BYTES<Format>) {
-        float scales[LANES];
-        store(scales, load_halves(brick + lane / LANES * LANES * 2));
-        UNROLL for (int j = 0; j < BLOCK / WORD; j += 2, out += LANES) {
-            const std::uint8_t* word = brick + SCALE_BYTES + (j % Format::BITS * GROUP + lane) * WORD;
-            const Vec codes = load_words(word, word + GROUP * WORD, j / Format::BITS * Format::BITS, MASK);
-            store(out, (codes - splat(Format::ZERO)) * splat(scales[lane % LANES]));
+            if (kept == GROUP) {
+                memcpy(to, results[r], sizeof results[r]);
+            } else {
+                memcpy(to, results[r] + skipped, kept * sizeof(float));
+            }
         }
     }
 }

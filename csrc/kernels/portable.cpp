@@ -1,5 +1,5 @@
-// The kernels in plain C++, for any processor. This is also the definition of each primitive that another
-// instruction set has to supply before it includes table.inl.
+// The primitives in plain C++, for any processor. This is also their definition: another instruction set supplies the
+// same names, and then includes table.inl.
 #include <math.h>
 #include <string.h>
 
@@ -8,124 +8,115 @@
 namespace sfumato {
 namespace {
 
-constexpr Size LANES = 8, VECTORS = GROUP / LANES;
+constexpr Size LANES = 4;             // 128 bits, which is a register on nearly every processor
+constexpr int ROWS_AT_ONCE = 2;       // of activations in a packed product: each takes GROUP / LANES registers
+constexpr bool NARROW_SUMS = true;    // whether `dot` keeps two int16 in a lane, or one int32
+constexpr bool SIGNED_CODES = false;  // whether it takes the weights' codes as int8, or as uint8
 
-// Four floats, which is a register on nearly every processor. GCC does not find that out from plain loops, and its
-// float32 products then run five times slower.
+// GCC does not find the vectors from plain loops, and its products then run five times slower.
 #if defined(__GNUC__)
-using Quad = float __attribute__((vector_size(16)));
+using Vec = float __attribute__((vector_size(16)));
+using Ints = std::uint32_t __attribute__((vector_size(16)));
+using Signed = std::int32_t __attribute__((vector_size(16)));
+using Shorts = std::uint16_t __attribute__((vector_size(16)));
+using SignedShorts = std::int16_t __attribute__((vector_size(16)));
 #else
-struct Quad {
-    float v[4];
-    float operator[](int i) const { return v[i]; }
-    Quad operator+(Quad b) const { return {v[0] + b[0], v[1] + b[1], v[2] + b[2], v[3] + b[3]}; }
-    Quad operator-(Quad b) const { return {v[0] - b[0], v[1] - b[1], v[2] - b[2], v[3] - b[3]}; }
-    Quad operator*(Quad b) const { return {v[0] * b[0], v[1] * b[1], v[2] * b[2], v[3] * b[3]}; }
-    Quad operator/(Quad b) const { return {v[0] / b[0], v[1] / b[1], v[2] / b[2], v[3] / b[3]}; }
-};
+#include "kernels/vectors.inl"
 #endif
 
-struct Vec {
-    Quad low, high;
-    float operator[](int i) const { return i < 4 ? low[i] : high[i - 4]; }
-};
-
-template <class Lane>
-inline Vec each(Lane lane) {
-    return {Quad{lane(0), lane(1), lane(2), lane(3)}, Quad{lane(4), lane(5), lane(6), lane(7)}};
-}
-
 template <class To, class From>
-inline To same_bits(From from) {
+INLINE To same_bits(From from) {
     To to;
     memcpy(&to, &from, sizeof to);
     return to;
 }
 
-inline Vec splat(float x) { return each([&](int) { return x; }); }
-inline Vec load(const float* p) { return each([&](int i) { return p[i]; }); }
-inline void store(float* p, Vec a) { memcpy(p, &a.low, sizeof a.low), memcpy(p + 4, &a.high, sizeof a.high); }
-inline Vec operator+(Vec a, Vec b) { return {a.low + b.low, a.high + b.high}; }
-inline Vec operator-(Vec a, Vec b) { return {a.low - b.low, a.high - b.high}; }
-inline Vec operator*(Vec a, Vec b) { return {a.low * b.low, a.high * b.high}; }
-inline Vec operator/(Vec a, Vec b) { return {a.low / b.low, a.high / b.high}; }
-inline Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
-// These two return `b` if either is NaN.
-inline Vec larger(Vec a, Vec b) { return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
-inline Vec smaller(Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
-inline Vec magnitude(Vec a) { return each([&](int i) { return fabsf(a[i]); }); }
-inline Vec swap_pairs(Vec a) { return each([&](int i) { return a[i ^ 1]; }); }
-inline Vec zero_if_less(Vec x, Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? 0 : x[i]; }); }
-
-inline Vec shift_to_exponent(Vec a) {
-    return each([&](int i) { return same_bits<float>(same_bits<std::uint32_t>(a[i]) << 23); });
+template <class T>
+INLINE T read(const void* p, int i = 0) {
+    T value;
+    memcpy(&value, static_cast<const Byte*>(p) + i * sizeof value, sizeof value);
+    return value;
 }
 
-inline float sum(Vec a) { return ((a[0] + a[4]) + (a[2] + a[6])) + ((a[1] + a[5]) + (a[3] + a[7])); }
-
-inline float largest(Vec a) {
-    float top = a[0];
-    for (int i = 1; i < LANES; ++i) top = a[i] > top ? a[i] : top;
-    return top;
+template <class To = Vec, class Lane>
+INLINE To each(Lane lane) {
+    return To{lane(0), lane(1), lane(2), lane(3)};
 }
 
-inline void add_sums(Vec a, Vec b, Vec c, Vec d, float* out) {
+INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
+INLINE Vec load(const float* p) { return read<Vec>(p); }
+INLINE void store(float* p, Vec a) { memcpy(p, &a, sizeof a); }
+INLINE Vec mul_add(Vec a, Vec b, Vec c) { return a * b + c; }
+// If `b` is NaN, so is the result of these two.
+INLINE Vec larger(Vec a, Vec b) { return each([&](int i) { return a[i] > b[i] ? a[i] : b[i]; }); }
+INLINE Vec smaller(Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? a[i] : b[i]; }); }
+INLINE Vec swap_pairs(Vec a) { return Vec{a[1], a[0], a[3], a[2]}; }
+INLINE Vec zero_if_less(Vec x, Vec a, Vec b) { return each([&](int i) { return a[i] < b[i] ? 0 : x[i]; }); }
+INLINE float sum(Vec a) { return (a[0] + a[2]) + (a[1] + a[3]); }
+INLINE float largest(Vec a) { return fmaxf(fmaxf(a[0], a[1]), fmaxf(a[2], a[3])); }
+
+INLINE void add_sums(Vec a, Vec b, Vec c, Vec d, float* out) {
     out[0] += sum(a), out[1] += sum(b), out[2] += sum(c), out[3] += sum(d);
 }
 
-inline void prefetch(const void*) {}
+// Lanes of 32 bits. `>>` brings in zeros; `to_float` takes them as signed.
+INLINE Ints splat_int(std::uint32_t x) { return Ints{x, x, x, x}; }
+INLINE Ints load_ints(const void* p) { return read<Ints>(p); }
+INLINE Ints load_shorts(const void* p) { return each<Ints>([&](int i) { return 0u + read<std::uint16_t>(p, i); }); }
+INLINE Ints load_bytes(const void* p) { return each<Ints>([&](int i) { return 0u + read<Byte>(p, i); }); }
+INLINE void store_ints(void* p, Ints a) { memcpy(p, &a, sizeof a); }
+INLINE Vec to_float(Ints a) { return each([&](int i) { return float(same_bits<Signed>(a)[i]); }); }
+INLINE Vec as_float(Ints a) { return same_bits<Vec>(a); }
+INLINE Ints as_ints(Vec a) { return same_bits<Ints>(a); }
 
-inline Vec load_halves(const std::uint8_t* p) {
-    return each([&](int i) {
-        const std::uint32_t half = p[2 * i] | p[2 * i + 1] << 8, exponent = half >> 10 & 31, fraction = half & 1023;
-        const std::uint32_t wide = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
-        const float value = exponent ? same_bits<float>(wide) : float(fraction) * 0x1p-24f;
-        return half >> 15 ? -value : value;
-    });
+// The low byte of each lane.
+INLINE void store_bytes(void* p, Ints a) {
+    for (int i = 0; i < LANES; ++i) static_cast<Byte*>(p)[i] = Byte(a[i]);
 }
 
-// Eight codes: some bits of each byte of two words.
-inline Vec load_words(const std::uint8_t* first, const std::uint8_t* second, int shift, int mask) {
-    std::uint8_t bytes[LANES];
-    memcpy(bytes, first, WORD), memcpy(bytes + WORD, second, WORD);
-    return each([&](int i) { return float(bytes[i] >> shift & mask); });
+// Each byte, which is below 16, through a table.
+INLINE Ints look_up(const Byte* table, Ints a) {
+    Byte bytes[sizeof a];
+    for (int i = 0; i < int(sizeof a); ++i) bytes[i] = table[read<Byte>(&a, i)];
+    return load_ints(bytes);
 }
 
-// `x` holds whole numbers within int8, or NaN, for which any code will do.
-inline void store_codes(std::int8_t* out, const Vec (&x)[BLOCK / LANES]) {
-    for (int i = 0; i < BLOCK; ++i) {
-        const float value = x[i / LANES][i % LANES];
-        out[i] = std::int8_t(value == value ? value : 0);
+INLINE Vec load_halves(const Byte* p) {
+    const Ints halves = load_shorts(p), size = halves & splat_int(0x7FFF);
+    const Ints beyond = (size + splat_int(0x400)) >> 15;  // 1 for infinity and NaN, whose exponent is all ones again
+    const Vec normal = as_float((size << 13) + ((splat_int(112) << 23) + beyond * splat_int(112 << 23)));
+    return as_float(as_ints(smaller(normal, normal + normal - splat(0x1p-14f))) | halves >> 15 << 31);
+}
+
+inline void store_halves(void* p, Vec a) {
+    for (int i = 0; i < LANES; ++i) {
+        const float size = fabsf(a[i]);
+        const std::uint32_t bits = same_bits<std::uint32_t>(size), sign = same_bits<std::uint32_t>(a[i]) >> 31;
+        std::uint32_t half = (bits + 0xFFF + (bits >> 13 & 1) - (112 << 23)) >> 13;  // ties go to the even one
+        if (size < 0x1p-14f) half = std::uint32_t(nearbyintf(size * 0x1p24f));
+        if (!(size < 65520)) half = size == size ? 0x7C00 : 0x7E00;
+        const std::uint16_t stored = std::uint16_t(half | sign << 15);
+        memcpy(static_cast<Byte*>(p) + 2 * i, &stored, 2);
     }
 }
 
-// A brick's codes, row by row in int16, which is a dot product that compilers know how to vectorise.
-template <class Format>
-struct Brick {
-    std::int16_t rows[GROUP][BLOCK];
+// Adds the products of a lane's four codes and four signed activations to its sum, which may wrap.
+INLINE Ints dot(Ints sum, Ints codes, Ints x) {
+    const Shorts pairs = same_bits<Shorts>(codes);
+    const Shorts even = same_bits<Shorts>(same_bits<SignedShorts>(same_bits<Shorts>(x) << 8) >> 8);
+    const Shorts odd = same_bits<Shorts>(same_bits<SignedShorts>(x) >> 8);
+    return same_bits<Ints>(same_bits<Shorts>(sum) + (pairs << 8 >> 8) * even + (pairs >> 8) * odd);
+}
 
-    explicit Brick(const std::uint8_t* codes) {
-        for (int j = 0; j < Format::BITS; ++j)
-            for (int lane = 0; lane < GROUP; ++lane)
-                for (int i = 0; i < WORD; ++i, ++codes) {
-                    rows[lane][WORD * j + i] = Format::BITS == 4 ? *codes & 15 : *codes;
-                    if constexpr (Format::BITS == 4) rows[lane][WORD * j + i + BLOCK / 2] = *codes >> 4;
-                }
-    }
+// A sum as one int32, and that times a small integer which `multiplier` has prepared.
+INLINE Ints widened(Ints sum) {
+    return same_bits<Ints>((same_bits<Signed>(sum << 16) >> 16) + (same_bits<Signed>(sum) >> 16));
+}
+INLINE Ints multiplier(Ints a) { return a; }
+INLINE Ints widened(Ints sum, Ints by) { return widened(sum) * by; }
 
-    // The exact dot product of each block of activations with each row's codes.
-    template <int ROWS>
-    void dots(const Rounded* x, Vec (&out)[ROWS][VECTORS]) const {
-        for (int r = 0; r < ROWS; ++r) {
-            std::int16_t wide[BLOCK];
-            for (int i = 0; i < BLOCK; ++i) wide[i] = x[r].codes[i];
-            int totals[GROUP] = {};
-            for (int lane = 0; lane < GROUP; ++lane)
-                for (int i = 0; i < BLOCK; ++i) totals[lane] += rows[lane][i] * wide[i];
-            for (int v = 0; v < VECTORS; ++v) out[r][v] = each([&](int i) { return float(totals[v * LANES + i]); });
-        }
-    }
-};
+// Where it matters, keeps a value in a register and its work in the order written.
+INLINE void pin(Ints&) {}
 
 #include "kernels/table.inl"
 

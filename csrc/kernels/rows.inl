@@ -17,7 +17,7 @@ inline Exponential exponential(Vec x) {
     series = mul_add(series, r, splat(1.0f / 24));
     series = mul_add(series, r, splat(1.0f / 6));
     series = mul_add(series, r, splat(1.0f / 2));
-    return {shift_to_exponent(biased), mul_add(series, r * r, r)};
+    return {as_float(as_ints(biased) << 23), mul_add(series, r * r, r)};
 }
 
 inline Vec tanh_of(Vec x) {

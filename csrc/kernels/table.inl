@@ -1,9 +1,19 @@
 // Builds the table of kernels from an instruction set's primitives. Each set's file includes this once.
 
+constexpr Size VECTORS = GROUP / LANES;
+
+// Adding this to a small number leaves no bits for its fraction. The number, rounded, is then in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
 inline Size least(Size a, Size b) { return a < b ? a : b; }
 
-// Adding this to a small number leaves no bits for its fraction, and so rounds it.
-constexpr float ROUNDER = 0x1.8p23f;
+INLINE std::uint32_t read_word(const void* p) {
+    std::uint32_t word;
+    memcpy(&word, p, sizeof word);
+    return word;
+}
+
+INLINE Vec magnitude(Vec a) { return as_float(as_ints(a) & splat_int(0x7FFFFFFF)); }
 
 // The first `count` values, where that may be fewer than a vector.
 inline Vec load_some(const float* p, Size count, float filler = 0) {
@@ -20,16 +30,43 @@ inline void store_some(float* p, Size count, Vec a) {
     for (Size i = 0; i < count; ++i) p[i] = values[i];
 }
 
-#include "kernels/dense.inl"
-#include "kernels/packed.inl"
-#include "kernels/rows.inl"
+#if defined(__GNUC__)
+INLINE void prefetch(const void* p) { __builtin_prefetch(p); }
+// Hides where a pointer points, or GCC would load all the codes before the loop over rows and run out of registers.
+template <class T>
+INLINE void pin(const T*& address) {
+    asm volatile("" : "+r"(address));
+}
+#else
+INLINE void prefetch(const void*) {}
+template <class T>
+INLINE void pin(const T*&) {}
+#endif
 
-template <class Format>
-constexpr FormatKernels format(const char* name) {
-    return {name, BRICK_BYTES<Format>, Format::FLIP, round_blocks<Format>, product<Format>, decode<Format>};
+#include "kernels/dense.inl"
+#include "kernels/plain.inl"
+#include "kernels/rows.inl"
+// In this order:
+#include "kernels/formats.inl"
+#include "kernels/bricks.inl"
+#include "kernels/rounding.inl"
+#include "kernels/packed.inl"
+
+constexpr FormatKernels plain(const char* name, Size bytes, void (*widen)(const void*, Size, float*)) {
+    return {name, 1, bytes, widen, 1, 0, nullptr, nullptr, nullptr, nullptr, nullptr};
+}
+
+template <class F>
+constexpr FormatKernels packed(const char* name) {
+    return {name, F::VALUES, F::BYTES, nullptr, F::SPAN, sizeof(Rounded<F>), interleave<F>, round_spans<F>, gather<F>,
+            product<F>, decode<F>};
 }
 
 constexpr Kernels table(const char* name) {
-    return {name, {format<Q4_0>("q4_0"), format<Q8_0>("q8_0")}, dots, mix, add, norm, gate, temper, highest,
-            exponentiate};
+    return {name,
+            {plain("f32", 4, nullptr), plain("f16", 2, widen<2, load_halves>), plain("bf16", 2, widen<2, load_bf16>),
+             plain("fp8", 1, widen<1, load_fp8>), packed<Q4_0>("q4_0"), packed<Q5_0>("q5_0"), packed<Q5_1>("q5_1"),
+             packed<Q8_0>("q8_0"), packed<Q4_K>("q4_k"), packed<Q5_K>("q5_k"), packed<Q6_K>("q6_k"),
+             packed<NVFP4>("nvfp4"), packed<Affine<4>>("affine4"), packed<Affine<8>>("affine8")},
+            dots, mix, narrow, add, norm, gate, temper, highest, exponentiate};
 }

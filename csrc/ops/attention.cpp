@@ -46,7 +46,8 @@ void attend_tile(const Kernels& kernels, const float* queries, std::vector<Query
                  Size request, Size head, float* out) {
     const Size rows = tile.size(), size = pages.head_size;
     const Buffer<float> own(rows * size), mixed(rows * size), scores(rows * DEPTH);
-    const float *left[QUERIES], *keys[DEPTH], *values[DEPTH];
+    const Buffer<float> widened(pages.halves * DEPTH * size);
+    const float *left[QUERIES], *cached[DEPTH];
     for (Size r = 0; r < rows; ++r) {
         left[r] = own.data() + r * size;
         std::copy_n(queries + tile[r].offset, size, own.data() + r * size);
@@ -54,14 +55,19 @@ void attend_tile(const Kernels& kernels, const float* queries, std::vector<Query
     std::fill_n(mixed.data(), rows * size, 0.0f);
     for (Size start = tile.front().first; start < tile.back().last; start += DEPTH) {
         const Size count = std::min(DEPTH, tile.back().last - start);
-        for (Size n = 0; n < count; ++n) {
-            const Size offset = pages.offset(request, start + n, head);
-            keys[n] = pages.keys + offset, values[n] = pages.values + offset;
-        }
-        kernels.dots(left, rows, keys, count, size, scores.data(), DEPTH);
+        const auto fetch = [&](const Byte* store) {
+            for (Size n = 0; n < count; ++n) {
+                const Byte* vector = store + pages.offset(request, start + n, head);
+                if (pages.halves) kernels.formats[F16].widen(vector, size, widened.data() + n * size);
+                cached[n] = pages.halves ? widened.data() + n * size : reinterpret_cast<const float*>(vector);
+            }
+            return cached;
+        };
+        std::fill_n(scores.data(), rows * DEPTH, 0.0f);
+        kernels.dots(left, rows, fetch(pages.keys), count, size, scores.data(), DEPTH);
         for (Size r = 0; r < rows; ++r)
             weigh(kernels, tile[r], start, count, scores.data() + r * DEPTH, mixed.data() + r * size, size);
-        kernels.mix(scores.data(), rows, values, count, size, mixed.data(), size);
+        kernels.mix(scores.data(), rows, fetch(pages.values), count, size, mixed.data(), size);
     }
     for (Size r = 0; r < rows; ++r) {
         const float *from = mixed.data() + r * size, inverse = 1 / tile[r].total;
@@ -85,10 +91,17 @@ void store(const Machine& machine, const float* projected, Size tokens, const He
         };
         for (Size head = 0; head < heads.count; ++head)
             norm_and_turn(head, heads.query_gain, queries + (row * heads.count + head) * size);
+        const Buffer<float> vector(size);
         for (Size head = 0; head < pages.kv_heads; ++head) {
-            const Size offset = pages.offset(request, position, head);
-            norm_and_turn(heads.count + head, heads.key_gain, pages.keys + offset);
-            norm(heads.projected - pages.kv_heads + head, nullptr, pages.values + offset);
+            const auto keep = [&](Byte* store) {
+                Byte* const to = store + pages.offset(request, position, head);
+                if (pages.halves) return machine.kernels.narrow(vector.data(), size, to);
+                std::copy_n(vector.data(), size, reinterpret_cast<float*>(to));
+            };
+            norm_and_turn(heads.count + head, heads.key_gain, vector.data());
+            keep(pages.keys);
+            norm(heads.projected - pages.kv_heads + head, nullptr, vector.data());
+            keep(pages.values);
         }
     });
 }

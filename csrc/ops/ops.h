@@ -48,7 +48,8 @@ void merge_and_norm(const Machine& machine, const Stream& stream, const Branch& 
 // attention.cpp
 
 struct Pages {
-    float *keys, *values;         // [pages, page_size, kv_heads, head_size]
+    Byte *keys, *values;          // [pages, page_size, kv_heads, head_size]
+    bool halves;                  // float16, or float32
     const std::int32_t* table;    // [requests, table_width]
     const std::int32_t* lengths;  // [requests]
     Size page_size, kv_heads, head_size, requests, table_width;
@@ -57,9 +58,10 @@ struct Pages {
     // The earliest token that is seen from `position`.
     Size horizon(Size position) const { return window ? std::max<Size>(0, position - window + 1) : 0; }
 
+    // In bytes.
     Size offset(Size request, Size position, Size head) const {
         const Size page = table[request * table_width + position / page_size];
-        return ((page * page_size + position % page_size) * kv_heads + head) * head_size;
+        return ((page * page_size + position % page_size) * kv_heads + head) * head_size * (halves ? 2 : 4);
     }
 };
 

@@ -20,13 +20,13 @@ struct Schedule {
     std::vector<float> weights;
     std::vector<Tile> tiles;
 
-    Schedule(const Routes& routes, Size count) : rows(count), weights(count) {
+    Schedule(const Routes& routes, Size count, Size most) : rows(count), weights(count) {
         std::vector<Size> starts(*std::max_element(routes.experts, routes.experts + count) + 2);
         for (Size i = 0; i < count; ++i) ++starts[routes.experts[i] + 1];
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
         for (Size expert = 0; expert + 1 < Size(starts.size()); ++expert)
-            for (Size first = starts[expert]; first < starts[expert + 1]; first += TILE)
-                tiles.push_back({expert, first, std::min(TILE, starts[expert + 1] - first)});
+            for (Size first = starts[expert]; first < starts[expert + 1]; first += most)
+                tiles.push_back({expert, first, std::min(most, starts[expert + 1] - first)});
         for (Size i = 0; i < count; ++i) {
             const Size place = starts[routes.experts[i]]++;
             rows[place] = i / routes.top_k;
@@ -44,10 +44,10 @@ void widen(const Machine& machine, const Input& input, const Schedule& schedule,
     machine.run(tiles.size() * strips, work, [&](Size task) {
         const Tile& tile = tiles[task / strips];
         const Size first = task % strips * step, count = std::min(step, width - first);
-        const Size* rows = &schedule.rows[tile.first];
+        const Input::Tile rows(input, &schedule.rows[tile.first], tile.rows);
         const Buffer<float> gate(tile.rows * count), up(tile.rows * count);
-        input.multiply(rows, tile.rows, gate_up[tile.expert], first, count, gate.data(), count);
-        input.multiply(rows, tile.rows, gate_up[tile.expert], width + first, count, up.data(), count);
+        rows.multiply(gate_up[tile.expert], first, count, gate.data(), count);
+        rows.multiply(gate_up[tile.expert], width + first, count, up.data(), count);
         for (Size r = 0; r < tile.rows; ++r) {
             machine.kernels.gate(gate.data() + r * count, up.data() + r * count, count);
             inner.set(tile.first + r, first, count, gate.data() + r * count);
@@ -67,7 +67,7 @@ void narrow(const Machine& machine, const Input& inner, const Schedule& schedule
         for (const Tile& tile : schedule.tiles) {
             Size places[TILE];
             std::iota(places, places + tile.rows, tile.first);
-            inner.multiply(places, tile.rows, down[tile.expert], first, count, result.data(), count);
+            Input::Tile(inner, places, tile.rows).multiply(down[tile.expert], first, count, result.data(), count);
             for (Size r = 0; r < tile.rows; ++r)
                 machine.kernels.add(result.data() + r * count, schedule.weights[places[r]], count,
                                     sums.data() + schedule.rows[places[r]] * count);
@@ -80,15 +80,15 @@ void narrow(const Machine& machine, const Input& inner, const Schedule& schedule
 
 void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out) {
     const Input input(machine, weight, x, rows);
-    const Size tiles = pieces(rows, TILE), step = machine.share(weight.rows, tiles, GROUP, COLUMNS);
+    const Size tiles = pieces(rows, input.tile_rows()), step = machine.share(weight.rows, tiles, GROUP, COLUMNS);
     machine.run(tiles * pieces(weight.rows, step), rows * weight.rows * weight.width, [&](Size task) {
         // Tasks that follow each other share their weights, which then come from memory only once.
         const Size tile = task % tiles, first = task / tiles * step;
         const Size row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
         Size chosen[TILE];
         std::iota(chosen, chosen + count, row);
-        input.multiply(chosen, count, weight, first, std::min(step, weight.rows - first),
-                       out + row * weight.rows + first, weight.rows);
+        Input::Tile(input, chosen, count)
+            .multiply(weight, first, std::min(step, weight.rows - first), out + row * weight.rows + first, weight.rows);
     });
 }
 
@@ -114,9 +114,10 @@ void route(const Machine& machine, const float* x, Size rows, const Matrix& rout
 void experts(const Machine& machine, const float* x, Size rows, const Routes& routes, const Matrix& gate_up,
              const Matrix& down, float* out) {
     if (rows == 0) return;
-    const Schedule schedule(routes, rows * routes.top_k);
+    const Input input(machine, gate_up, x, rows);
+    const Schedule schedule(routes, rows * routes.top_k, input.tile_rows());
     Input inner(machine.kernels, down, rows * routes.top_k);
-    widen(machine, Input(machine, gate_up, x, rows), schedule, gate_up, inner);
+    widen(machine, input, schedule, gate_up, inner);
     narrow(machine, inner, schedule, down, rows, out);
 }
 

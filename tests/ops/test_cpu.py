@@ -11,11 +11,14 @@ from sfumato.ops import Heads, Ops, Pages, Reader, Routes
 from sfumato.ops.cases import cases_for, run_case
 from sfumato.ops.cpu import CpuOps, Interleaved
 from sfumato.ops.cpu.extension import native
-from sfumato.quant import Blocks, pack, recipe_named, unpack
+from sfumato.quant import FORMATS as TABLE
+from sfumato.quant import Blocks, Mixed, Scaled, concatenate, pack, recipe_named, unpack
 
 CPU = torch.device("cpu")
 TWIN = Ops(CPU, torch.float32, 1e-6)
-FORMATS = [None, "q4_0", "q8_0"]
+FORMATS = [None, "q4_0", "q8_0"]  # for what does not depend on the format
+PLAIN = [None, "bf16", "f16", "fp8"]
+PACKED = [format for format in TABLE if format not in PLAIN]
 CAP = 30.0
 
 
@@ -35,6 +38,19 @@ def matrix(format, *shape):
     return pack(values, format) if format else values
 
 
+def any_blocks(format, *shape):
+    """Random bytes, so that every code and every multiple occurs, under scales from subnormal to large."""
+    values, size, floats, *_ = TABLE[format]
+    blocks = pack(torch.randn(*shape[:-1], shape[-1] * values) * torch.logspace(-5, 2, shape[-2])[:, None], format)
+    data = torch.randint(256, (*shape, size), dtype=torch.uint8)
+    data[..., floats] = blocks.data[..., floats]
+    return Blocks(format, data, blocks.factors)
+
+
+def same_but_for_rounding(ours, theirs):
+    return ours.shape == theirs.shape and ((ours - theirs).abs() <= 3e-7 * theirs.abs().amax(-1, keepdim=True)).all()
+
+
 def error(ours, theirs):
     """Of the worst row."""
     assert ours.shape == theirs.shape
@@ -42,11 +58,12 @@ def error(ours, theirs):
 
 
 def tolerance(format):
-    return 0.025 if format else 1e-5
+    return 1e-5 if format in PLAIN else 0.025
 
 
 @pytest.mark.parametrize("quantize", [None, "q4_0"])
 def test_the_op_table(ops, quantize):
+    ops.cache_dtype = torch.float16 if quantize else torch.float32
     config = ModelConfig(
         vocab=777, hidden=160, mlp_width=96, experts=7, top_k=3, expert_width=64, canvas=11, is_sliding=(True, False),
         sliding=AttentionConfig(8, 4, 12, 1e4, window=150), full=AttentionConfig(4, 1, 40, 1e6, 0.25),
@@ -58,16 +75,15 @@ def test_the_op_table(ops, quantize):
 # Layout
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
-@pytest.mark.parametrize("shape", [(1, 32), (16, 64), (37, 96), (3, 21, 64)])
+@pytest.mark.parametrize("format", PACKED)
+@pytest.mark.parametrize("shape", [(1, 1), (16, 2), (37, 3), (3, 21, 2)])
 def test_interleaving_loses_nothing(ops, format, shape):
-    values = torch.randn(shape) * 10 ** torch.linspace(-6, 3, shape[-2])[:, None]  # down to subnormal scales
-    blocks = pack(values, format)
+    blocks = any_blocks(format, *shape)
     ours = ops.prepare(blocks, "dense")
     assert isinstance(ours, Interleaved)
     assert (ours.shape, ours.format) == (blocks.shape, format)
     for index in (0, -1, slice(None), slice(1, 999, 2), torch.tensor([shape[0] - 1, 0, 0])):
-        assert torch.equal(ours.unpack(index), blocks.unpack(index))
+        assert same_but_for_rounding(ours.unpack(index), blocks.unpack(index))
     with pytest.raises(IndexError):
         ours.unpack(torch.tensor([shape[0]]))
 
@@ -75,13 +91,33 @@ def test_interleaving_loses_nothing(ops, format, shape):
 # Products
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(
-    ("rows", "out", "width"), [(1, 16, 32), (2, 17, 64), (3, 47, 96), (5, 801, 32), (64, 33, 2816), (131, 50, 800)]
-)
-def test_linear(ops, format, rows, out, width):
-    x, weight = torch.randn(rows, width), matrix(format, out, width)
-    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < tolerance(format)
+@pytest.mark.parametrize("format", PLAIN + PACKED)
+def test_linear(ops, format):
+    block = TABLE[format].values if format in TABLE else 32
+    for rows, out, width in (1, 16, 32), (2, 17, 64), (3, 47, 96), (15, 801, 32), (64, 33, 8192), (131, 50, 800):
+        x = torch.randn(rows, width + -width % block)
+        weight = matrix(format, out, x.shape[1])
+        assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < tolerance(format)
+
+
+@pytest.mark.parametrize("format", PLAIN + PACKED)
+def test_the_mean_embedding(ops, format):
+    p, weight = torch.rand(7, 300), matrix(format, 300, 512)
+    assert error(ops.expect(p, ops.prepare(weight, "embedding")), TWIN.expect(p, weight)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16, torch.bfloat16])
+def test_every_narrow_number_is_widened_exactly(ops, dtype):
+    values = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
+    values = values.float()[values.float().isfinite()].to(dtype)[None]
+    weight = Scaled(values, torch.ones(1, 1)) if dtype.itemsize == 1 else values
+    assert torch.equal(ops.expect(torch.ones(1, 1), weight), values.float())
+
+
+def test_a_weight_in_two_formats(ops):
+    x, parts, down = torch.randn(5, 256), [matrix(format, 32, 256) for format in ("q4_k", "q6_k")], matrix(None, 9, 32)
+    ours = Mixed(tuple(ops.prepare(part, "dense") for part in parts))
+    assert error(ops.mlp(x, ours, down), TWIN.mlp(x, concatenate(parts), down)) < 0.05
 
 
 @pytest.mark.parametrize("width", [1, 7, 9, 771])
@@ -92,32 +128,35 @@ def test_dense_rows_may_have_any_length(ops, width):
     torch.testing.assert_close(ops.norm(x, Reader(x[0], weight)), TWIN.norm(x, Reader(x[0], weight)))
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
-def test_extreme_codes_do_not_saturate(ops, format):
-    ends = {"q4_0": [0x00, 0xFF, 0xF0], "q8_0": [0x80, 0x7F, 0x81]}[format]
-    codes = torch.tensor(ends, dtype=torch.uint8)[torch.randint(3, (40, 2, 16 if format == "q4_0" else 32))]
-    codes[:3] = torch.tensor(ends)[:, None, None]
-    weight = Blocks(format, torch.cat([torch.ones(40, 2, 1).half().view(torch.uint8), codes], -1))
-    x = torch.randn(30, 64).sign()
-    x[0], x[1], x[2] = 1, -1, torch.tensor([1.0, -1.0]).repeat(32)
-    largest = unpack(weight, torch.float32).abs().sum(1).max()
-    assert (ops.linear(x, ops.prepare(weight, "dense")) - TWIN.linear(x, weight)).abs().max() < 0.009 * largest
+@pytest.mark.parametrize("format", PACKED)
+@pytest.mark.parametrize("rows", [1, 30])
+def test_extreme_codes_do_not_overflow(ops, format, rows):
+    weight = any_blocks(format, 40, 2)
+    for row, byte in enumerate([0x00, 0xFF, 0x77, 0x7F, 0x80, 0x81, 0xF0]):
+        scales = weight.data[row, :, TABLE[format].floats].clone()
+        weight.data[row], weight.data[row, :, TABLE[format].floats] = byte, scales
+    prepared, largest = ops.prepare(weight, "dense"), unpack(weight, torch.float32).abs().sum(1)
+    for first in ([1, 1], [-1, -1], [1, -1]):
+        x = torch.randn(rows, weight.shape[1]).sign()
+        x[0] = torch.tensor(first).repeat(weight.shape[1] // 2)
+        assert ((ops.linear(x, prepared) - TWIN.linear(x, weight)).abs() <= 0.009 * largest).all()
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", PACKED)
 def test_whole_numbers_come_out_exact(ops, format):
-    x = torch.randint(-60, 60, (7, 96)).float()
-    x[:, ::32], x[:, 1::32] = 127, 0  # makes each block's scale 1
-    weight = matrix(format, 35, 96)
-    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < 1e-5
+    weight = any_blocks(format, 35, 3)
+    x = torch.randint(-60, 60, (7, weight.shape[1])).float()
+    x[:, ::16], x[:, 1::16] = 127, 0  # makes each scale 1
+    ours, theirs = ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)
+    assert ((ours - theirs).abs() <= 2e-5 * theirs.abs().amax(0)).all()
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", PACKED)
 def test_an_outlier_harms_only_its_own_block(ops, format):
-    x, values = torch.randn(4, 256), torch.randn(64, 256)
-    x[:, 40], values[:, 32:64] = 1e4, 0
-    weight = pack(values, format)
-    assert error(ops.linear(x, ops.prepare(weight, "dense")), TWIN.linear(x, weight)) < 0.015
+    x, weight = torch.randn(4, 256), ops.prepare(matrix(format, 64, 256), "dense")
+    outlier = torch.zeros_like(x)
+    x[:, 32:64], outlier[:, 40] = 0, 1e3
+    assert error(ops.linear(x + outlier, weight) - ops.linear(outlier, weight), TWIN.linear(x, weight)) < 0.015
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -133,15 +172,16 @@ def test_odd_rows_stay_apart(ops, format):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "width"), [(None, None, 21), ("q4_0", "q8_0", 800), ("q8_0", None, 21), (None, "q4_0", 32)]
+    ("first", "second", "width"),
+    [(None, None, 21), ("q4_k", "q5_0", 800), ("q8_0", None, 21), ("bf16", "nvfp4", 32), ("affine4", "q6_k", 1024)],
 )
 def test_mlp_in_mixed_formats(ops, first, second, width):
-    x, gate_up, down = torch.randn(67, 64), matrix(first, 2 * width, 64), matrix(second, 45, width)
+    x, gate_up, down = torch.randn(67, 256), matrix(first, 2 * width, 256), matrix(second, 45, width)
     ours = ops.mlp(x, ops.prepare(gate_up, "dense"), ops.prepare(down, "dense"))
-    assert error(ours, TWIN.mlp(x, gate_up, down)) < 2 * tolerance(first or second)
+    assert error(ours, TWIN.mlp(x, gate_up, down)) < 2 * max(tolerance(first), tolerance(second))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "nvfp4", "fp8"])
 @pytest.mark.parametrize("rows", [1, 200])
 def test_experts_under_skewed_routes(ops, format, rows):
     """Expert 7 takes every row, experts 0 and 11 none, and the rest a few."""
@@ -179,8 +219,18 @@ def test_attention_with_large_scores_and_evicted_pages(ops, causal, window):
     assert error(ops.attend(queries, pages, causal, queries), theirs) < 1e-4
 
 
-def test_a_nan_key_reaches_the_rows_that_see_it(ops):
+def test_the_half_cache_holds_what_torch_would_round_to(ops):
+    projected, wide = torch.randn(9, 6 * 32), cache(9, 40)
+    heads = Heads(2, 2, torch.ones(32), torch.logspace(-9, 5, 32), torch.ones(9, 16), torch.zeros(9, 16))
+    half = wide._replace(keys=wide.keys.half(), values=wide.values.half())
+    ops.store(projected, heads, wide), ops.store(projected, heads, half)
+    assert torch.equal(half.keys, wide.keys.half()) and torch.equal(half.values, wide.values.half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_nan_key_reaches_the_rows_that_see_it(ops, dtype):
     queries, pages = torch.randn(8, 4, 32), cache(8, 300)
+    pages = pages._replace(keys=pages.keys.to(dtype), values=pages.values.to(dtype))
     pages.keys[pages.table[0, 304 // 16], 304 % 16] = torch.nan
     assert ops.attend(queries, pages, True, queries).isnan().any(1).tolist() == [False] * 4 + [True] * 4
 

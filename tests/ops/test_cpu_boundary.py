@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sfumato.errors import FallbackWarning, OptionError
-from sfumato.ops import Heads, Ops, Pages, Reader, Routes
+from sfumato.ops import Heads, Pages, Reader, Routes
 from sfumato.ops.cpu import CpuOps
 from sfumato.quant import pack
 
@@ -53,17 +53,6 @@ print(choose_ops(None, torch.device("cpu"), torch.float32, ModelConfig(), {}).na
     assert "slow path" in done.stderr and "not built; install a C++ compiler" in done.stderr
 
 
-def test_fp8_weights_go_to_the_twins_with_one_warning(ops):
-    x, twin = torch.randn(3, 32), Ops(CPU, torch.float32, 1e-6)
-    with pytest.warns(FallbackWarning, match="fp8") as warned:
-        gate_up, down = (ops.prepare(pack(torch.randn(rows, 32), "fp8"), "dense") for rows in (64, 32))
-        stacks = [ops.prepare(pack(torch.randn(2, rows, 32), "fp8"), "experts") for rows in (64, 32)]
-    assert len(warned) == 1 and ops.fallbacks == ["linear", "mlp", "experts"]
-    routes = Routes(torch.tensor([[0], [1], [1]]), torch.ones(3, 1))
-    assert torch.equal(ops.mlp(x, gate_up, down), twin.mlp(x, gate_up, down))
-    assert torch.equal(ops.experts(x, routes, *stacks), twin.experts(x, routes, *stacks))
-
-
 X, WEIGHT, STACKS = torch.ones(2, 32), torch.ones(8, 32), (torch.ones(3, 64, 32), torch.ones(3, 32, 32))
 HEADS = Heads(2, 1, torch.ones(8), torch.ones(8), torch.ones(2, 4), torch.ones(2, 4))
 
@@ -76,7 +65,7 @@ def pages(table=(0, 1), length=3, **changes):
 MISTAKES = {
     "x must have the shape": lambda ops: ops.linear(X[:, :16], WEIGHT),
     "x must be float32": lambda ops: ops.linear(X.double(), WEIGHT),
-    "a weight must be float32": lambda ops: ops.linear(X, WEIGHT.half()),
+    "no kernels for f64": lambda ops: ops.linear(X, WEIGHT.double()),
     "not a stack": lambda ops: ops.linear(X, STACKS[0]),
     "do not fit each other": lambda ops: ops.mlp(X, WEIGHT, WEIGHT),
     "top_k": lambda ops: ops.route(X, WEIGHT, torch.ones(8), 9),

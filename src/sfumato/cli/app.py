@@ -14,6 +14,9 @@ import typer
 import sfumato
 from sfumato.cli.bench import bench
 from sfumato.cli.chat import chat
+from sfumato.cli.doctor import doctor
+from sfumato.cli.pull import pull
+from sfumato.cli.quantize import quantize
 from sfumato.cli.run import run
 from sfumato.cli.signals import INTERRUPTED
 from sfumato.cli.terminal import complain, show_warning
@@ -25,6 +28,9 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(pull)
+app.command()(quantize)
+app.command()(doctor)
 app.command()(bench)
 
 

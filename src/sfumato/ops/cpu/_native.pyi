@@ -1,21 +1,17 @@
 """The types of `csrc/module.cpp`. Each op writes its results into its last arguments."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
 
 GROUP: int
-FORMATS: list[str]
 INSTRUCTION_SETS: list[str]  # those that this processor has, the fastest first
 
 class Stack:
-    @overload
-    def __init__(self, values: _Array, /) -> None: ...
-    @overload
-    def __init__(self, bricks: _Array, format: str, rows: int, /) -> None: ...
+    def __init__(self, stored: _Array, format: str, rows: int, factors: _Array | None = None) -> None: ...
 
 class Machine:
     def __init__(self, instructions: str, threads: int, /) -> None: ...

@@ -17,15 +17,16 @@ _CACHE_LINE = 64
 @dataclass(frozen=True, eq=False)
 class Interleaved(Packed):
     format: str
-    bricks: Tensor  # uint8 [matrices, groups of rows, in / 32, bytes of a group's blocks]
+    bricks: Tensor  # uint8 [matrices, groups of rows, blocks, bytes of a group's blocks]
     size: torch.Size
+    factors: Tensor | None
 
     @classmethod
     def from_blocks(cls, weight: Blocks) -> Self:
         blocks = weight.data.reshape(-1, *weight.data.shape[-3:])
         matrices, rows, count, block_bytes = blocks.shape
         shape = matrices, -(-rows // native.GROUP), count, native.GROUP * block_bytes
-        result = cls(weight.format, _allocate(math.prod(shape)).view(shape), weight.shape)
+        result = cls(weight.format, _allocate(math.prod(shape)).view(shape), weight.shape, weight.factors)
         machine(native.INSTRUCTION_SETS[0]).interleave(array(blocks), result.stack())
         return result
 
@@ -35,10 +36,11 @@ class Interleaved(Packed):
 
     @property
     def nbytes(self) -> int:
-        return self.bricks.nbytes
+        return self.bricks.nbytes + (0 if self.factors is None else self.factors.nbytes)
 
     def stack(self) -> "native.Stack":
-        return native.Stack(self.bricks.numpy(), self.format, self.size[-2])
+        factors = None if self.factors is None else array(self.factors.reshape(-1, self.size[-2]))
+        return native.Stack(self.bricks.numpy(), self.format, self.size[-2], factors)
 
     def unpack(self, index: Index) -> Tensor:
         rows = torch.arange(self.size[:-1].numel()).view(self.size[:-1])[index]

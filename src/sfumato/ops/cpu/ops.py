@@ -14,19 +14,20 @@ from sfumato.ops.cpu.extension import array, machine, native
 from sfumato.ops.cpu.interleaved import Interleaved
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes
-from sfumato.quant import Blocks, Role, Weight
-
-_READERS: dict[Role, tuple[str, ...]] = {
-    "dense": ("linear", "mlp"),
-    "experts": ("experts",),
-    "embedding": ("logits", "expect", "predict"),
-}
+from sfumato.quant import Blocks, Mixed, Role, Scaled, Weight, format_of
 
 
 class CpuOps(Ops):
     name = "cpu"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, eps: float, instructions: str | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        eps: float,
+        instructions: str | None = None,
+        half_cache: bool = False,
+    ) -> None:
         """`instructions` names an instruction set; by default, the fastest that this processor has."""
         if device.type != "cpu":
             raise OptionError(f"the cpu back end runs on the CPU, not on {device}")
@@ -35,26 +36,20 @@ class CpuOps(Ops):
         if extension.PROBLEM:
             raise OptionError(extension.PROBLEM)
         super().__init__(device, dtype, eps)
+        self.cache_dtype = torch.float16 if half_cache else dtype
         self.instructions = instructions or native.INSTRUCTION_SETS[0]
         if self.instructions not in native.INSTRUCTION_SETS:
             raise OptionError(f"instructions must be one of {', '.join(native.INSTRUCTION_SETS)}, not {instructions!r}")
         if self.instructions == "portable":
-            message = "running the portable CPU kernels, which are several times slower than those for x86 with AVX2"
+            message = "running the portable CPU kernels, several times slower than those for AVX2 or Arm dot products"
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
-        if isinstance(weight, Blocks) and weight.format in ("bf16", "f16"):
-            weight = weight.unpack(slice(None))
         if isinstance(weight, Tensor):
             # A file may leave a tensor at any address, and loads that straddle cache lines are slow.
             return weight.contiguous() if weight.data_ptr() % 32 == 0 else weight.clone().contiguous()
-        if isinstance(weight, Blocks) and weight.format in native.FORMATS:
+        if isinstance(weight, Blocks) and weight.format not in ("bf16", "f16"):
             return Interleaved.from_blocks(weight)
-        if not isinstance(weight, Interleaved):
-            if not self.fallbacks:
-                message = f"the cpu back end has no {weight.format} kernels, so those weights run in plain PyTorch"
-                warnings.warn(message, FallbackWarning, stacklevel=2)
-            self.fallbacks += [op for op in _READERS[role] if op not in self.fallbacks]
         return weight
 
     @property
@@ -64,33 +59,27 @@ class CpuOps(Ops):
     # Products
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
-        x, matrix = self._plain(x), _stack(weight)
-        if matrix is None:
-            return super().linear(x, weight)
+        if isinstance(weight, Mixed):
+            return super().linear(x, weight)  # which comes back here with each part
         out = _floats(x.shape[0], weight.shape[-2])
-        self._machine.linear(array(x), matrix, out.numpy())
+        self._machine.linear(array(self._plain(x)), _stack(weight), out.numpy())
         return out
 
     def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
-        x, first, second = self._plain(x), _stack(gate_up), _stack(down)
-        if first is None or second is None:
+        if isinstance(gate_up, Mixed):
             return super().mlp(x, gate_up, down)
         out = _floats(x.shape[0], down.shape[-2])
-        self._machine.mlp(array(x), first, second, out.numpy())
+        self._machine.mlp(array(self._plain(x)), _stack(gate_up), _stack(down), out.numpy())
         return out
 
     def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:
         experts, weights = _integers(x.shape[0], top_k), _floats(x.shape[0], top_k)
-        matrix = native.Stack(array(router))
-        self._machine.route(array(x), matrix, array(expert_scale), experts.numpy(), weights.numpy())
+        self._machine.route(array(x), _stack(router), array(expert_scale), experts.numpy(), weights.numpy())
         return Routes(experts, weights)
 
     def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
-        x, first, second = self._plain(x), _stack(gate_up), _stack(down)
-        if first is None or second is None:
-            return super().experts(x, routes, gate_up, down)
-        out = _floats(x.shape[0], down.shape[-2])
-        self._machine.experts(array(x), array(routes.experts.long()), array(routes.weights), first, second, out.numpy())
+        out, chosen = _floats(x.shape[0], down.shape[-2]), (array(routes.experts.long()), array(routes.weights))
+        self._machine.experts(array(self._plain(x)), *chosen, _stack(gate_up), _stack(down), out.numpy())
         return out.unsqueeze(1)
 
     # Norms and residuals
@@ -134,40 +123,42 @@ class CpuOps(Ops):
     # The head and the sampler
 
     def logits(self, hidden: Tensor, embedding: Weight, cap: float) -> Tensor:
-        if (matrix := _stack(embedding)) is None:
-            return super().logits(hidden, embedding, cap)
         out = _floats(hidden.shape[0], embedding.shape[0])
-        self._machine.logits(array(hidden), matrix, cap, out.numpy())
+        self._machine.logits(array(hidden), _stack(embedding), cap, out.numpy())
         return out
 
     def expect(self, probabilities: Tensor, embedding: Weight) -> Tensor:
-        if (matrix := _stack(embedding)) is None:
-            return super().expect(probabilities, embedding)
         out = _floats(probabilities.shape[0], embedding.shape[1])
-        self._machine.expect(array(probabilities.float()), matrix, out.numpy())
+        self._machine.expect(array(probabilities.float()), _stack(embedding), out.numpy())
         return out
 
     def predict(
         self, hidden: Tensor, embedding: Weight, cap: float, temperature: Tensor, uniform: Tensor
     ) -> Prediction:
-        if (matrix := _stack(embedding)) is None:
-            return super().predict(hidden, embedding, cap, temperature, uniform)
         rows = hidden.shape[0]
         out = Prediction(_integers(rows), _integers(rows), _floats(rows), _floats(*hidden.shape))
-        self._machine.predict(array(hidden), matrix, cap, array(temperature), array(uniform), *map(array, out))
+        arrays = map(array, (temperature, uniform, *out))
+        self._machine.predict(array(hidden), _stack(embedding), cap, *arrays)
         return out
 
 
-def _stack(weight: Weight) -> "native.Stack | None":
-    """None for a weight that only the twins can read."""
-    if isinstance(weight, Tensor):
-        return native.Stack(array(weight))
-    return weight.stack() if isinstance(weight, Interleaved) else None
+def _stack(weight: Weight) -> "native.Stack":
+    if isinstance(weight, Interleaved):
+        return weight.stack()
+    (rows, width), factors = weight.shape[-2:], None
+    if isinstance(weight, Scaled):
+        values, factors = weight.values, array(weight.scales.reshape(-1, rows))
+    else:
+        assert isinstance(weight, Tensor | Blocks)
+        values = weight if isinstance(weight, Tensor) else weight.data
+    stored = values.contiguous().view(torch.uint8).view(weight.shape[:-2].numel(), rows, width, -1)
+    return native.Stack(stored.numpy(), format_of(weight), rows, factors)
 
 
 def _cache(pages: Pages) -> tuple[list[NDArray[Any]], int]:
     """The keys and values are written in place, so they must not be copied on the way."""
-    return [pages.keys.numpy(), pages.values.numpy(), array(pages.table), array(pages.lengths)], pages.window or 0
+    held = [(each.view(torch.int16) if each.dtype == torch.float16 else each).numpy() for each in pages[:2]]
+    return [*held, array(pages.table), array(pages.lengths)], pages.window or 0
 
 
 def _floats(*shape: int) -> Tensor:

@@ -1,0 +1,31 @@
+// Narrower floating-point numbers, to float32 and back.
+
+// The low byte of each lane as E4M3, which must not be NaN. Read as a normal number, a subnormal one comes out as
+// 2^-7 + half its value, and only then is the second expression the smaller.
+INLINE Vec from_fp8(Ints bytes) {
+    const Vec normal = as_float(((bytes & splat_int(0x7F)) << 20) + splat_int(120 << 23));
+    const Vec size = smaller(normal, normal + normal - splat(0x1p-6f));
+    return as_float(as_ints(size) | (bytes >> 7) << 31);
+}
+
+INLINE Vec load_bf16(const Byte* p) { return as_float(load_shorts(p) << 16); }
+INLINE Vec load_fp8(const Byte* p) { return from_fp8(load_bytes(p)); }
+
+template <int BYTES, Vec (*LOAD)(const Byte*)>
+void widen(const void* from, Size count, float* out) {
+    const Byte* bytes = static_cast<const Byte*>(from);
+    Size i = 0;
+    for (; i + LANES <= count; i += LANES) store(out + i, LOAD(bytes + i * BYTES));
+    if (i == count) return;
+    Byte rest[LANES * BYTES] = {};
+    memcpy(rest, bytes + i * BYTES, (count - i) * BYTES);
+    store_some(out + i, count - i, LOAD(rest));
+}
+
+void narrow(const float* x, Size count, void* out) {
+    for (Size i = 0; i < count; i += LANES) {
+        Byte halves[2 * LANES], *to = static_cast<Byte*>(out) + 2 * i;
+        store_halves(i + LANES <= count ? to : halves, load_some(x + i, count - i));
+        if (i + LANES > count) memcpy(to, halves, 2 * (count - i));
+    }
+}
