@@ -47,6 +47,17 @@ def test_triton_with_one_row_and_with_every_height_of_tile(triton_ops):
     assert problems(triton_ops(torch.float32), config, None, rows=[1, 90]) == []
 
 
+def test_the_table_covers_each_format_of_a_file_where_it_occurs():
+    config = replace(TINY, hidden=256, vocab=64, is_sliding=(True,))
+    formats = {"dense": {"q4_k", "q6_k", "q5_0", "q8_0"}, "experts": ["q4_k", "q5_0", "q8_0"], "embedding": "q6_k"}
+    cases = cases_for(config, formats, torch.device("cpu"), torch.float32, rows=[3])
+    assert {f"{case.op} {case.label}" for case in cases} >= {
+        "linear 3 x 256 -> 256, q4_k", "linear 3 x 128 -> 256, q5_0", "linear 3 rows, stacked, q4_k, q6_k",
+        "mlp 3 rows, q4_k, q5_0", "mlp 3 rows, q6_k, q8_0", "experts 3 rows, q4_k, q5_0", "experts 3 rows, q4_k, q8_0",
+        "embed 18 ids, q6_k", "predict peaked, q6_k",
+    }  # fmt: skip
+
+
 def test_fp8_weights_on_a_card_without_fp8(triton_ops):
     ops = triton_ops(torch.bfloat16)
     ops.card.capability = 86

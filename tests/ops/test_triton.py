@@ -12,6 +12,7 @@ from sfumato.ops.reference import rms_norm
 from sfumato.quant import unpack
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("quick_interpreter")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT, CANVAS = list(range(100, 170)), list(range(8))
 
