@@ -25,14 +25,17 @@ from sfumato.engine.memory import check_fit
 from sfumato.engine.runner import Runner
 from sfumato.errors import OptionError
 from sfumato.evals.speed import Bench, measure
-from sfumato.evals.synthetic import real_shape, synthetic_model
+from sfumato.evals.synthetic import real_shape, synthetic_footprint, synthetic_model
 from sfumato.ops import Ops, choose_ops
 from sfumato.ops.cases import cases_for, run_case
-from sfumato.quant import recipe_named
+from sfumato.quant import MIXES, recipe_named
+from sfumato.quant import RECIPES as PACKING
 
-RECIPES = ("fp8", "q4_0-fp8", "q4_0", "q8_0", "bfloat16")
+RECIPES = ("fp8", "q4_0-fp8", "q4_0", "q4_k_m", "q8_0", "bfloat16")
+# What the other releases add. On request, each runs the op table alone.
+OTHER_FORMATS = ("q5_1", "q5_k", "nvfp4", "affine4", "affine8")
 TINY = ModelConfig(
-    vocab=512, hidden=64, mlp_width=64, experts=4, top_k=2, expert_width=64, canvas=8, is_sliding=(True, False),
+    vocab=512, hidden=256, mlp_width=64, experts=4, top_k=2, expert_width=64, canvas=8, is_sliding=(True, False),
     sliding=AttentionConfig(2, 1, 32, 1e4, window=16), full=AttentionConfig(2, 1, 64, 1e6, 0.25),
 )  # fmt: skip
 # A recipe's logits against float32 on the same decoded weights. FP8 also rounds activations, to three bits.
@@ -44,10 +47,12 @@ Row = tuple[str, bool | None, object]  # what, whether it passed (None for a mea
 
 class Stage:
     def __init__(self, name: str, rehearse: bool) -> None:
-        self.name, self.recipe = name, recipe_named(None if name == "bfloat16" else name)
+        self.name, self.recipe = name, name if name in MIXES else recipe_named(name if name in PACKING else None)
         self.device, self.dtype = torch.device("cpu" if rehearse else "cuda:0"), torch.bfloat16
         self.config, self.short = (TINY, TINY) if rehearse else (real_shape(), real_shape(2))
         self.prompt, self.context, self.rounds, self.steps = (20, 64, 1, 1) if rehearse else (4096, 8192, 7, 16)
+        self.footprint = synthetic_footprint(self.config, self.dtype, self.recipe)
+        self.formats = dict.fromkeys(PACKING["q8_0"], name) if name in OTHER_FORMATS else self.footprint.formats
 
     def check(self) -> Iterator[Row]:
         from sfumato.ops.triton.backend import TritonOps
@@ -58,12 +63,13 @@ class Stage:
         sizes = (1, self.config.canvas, self.prompt // 4 + 9)
         results = [
             (case.op, run_case(case, ops))
-            for case in cases_for(self.config, self.recipe, self.device, self.dtype, sizes)
+            for case in cases_for(self.config, self.formats, self.device, self.dtype, sizes)
         ]
         yield from ((f"op {op}", False, result.problem) for op, result in results if result.problem)
         passed = [result.error for _, result in results if not result.problem]
         yield "op table", len(passed) == len(results), f"{len(passed)} of {len(results)}, worst row {max(passed):.1e}"
-        yield from self._parity(ops)
+        if self.name not in OTHER_FORMATS:
+            yield from self._parity(ops)
 
     def _parity(self, ops: Ops) -> Iterator[Row]:
         """Two layers at the real width, one of each kind, past the window, with self-conditioning."""
@@ -116,15 +122,16 @@ class Stage:
 
     def time(self) -> Iterator[Row]:
         try:
-            check_fit(self.config, self.context, self.device, self.dtype, self.recipe)
+            check_fit(self.config, self.footprint, self.device, self.dtype, self.context)
         except OptionError:
             yield "speed", None, "does not fit this card"
             return
-        ops = choose_ops("triton", self.device, self.dtype, self.config, self.recipe)
+        ops = choose_ops("triton", self.device, self.dtype, self.config, self.formats)
         yield "check at load", not ops.fallbacks, ", ".join(ops.fallbacks) or "no op fell back"
-        bench = Bench(self.config, ops, self.recipe, self.prompt, self.context)
+        bench = Bench(synthetic_model(self.config, ops, self.recipe), self.prompt, self.context)
         for name, value in asdict(measure(bench, self.rounds, self.steps)).items():
-            yield name if name.endswith("gib") else f"{name}, ms", None, value and round(value, 2)
+            if name != "parts":  # profile_gpu.py splits a step better, since it leaves out the launches
+                yield name if name.endswith("gib") else f"{name}, ms", None, value and round(value, 2)
         if self.name == "q4_0-fp8":  # the smallest, so that transformers fits beside it
             yield from self._against_transformers(bench)
 
@@ -163,7 +170,7 @@ def run_stage(action: str, name: str, rehearse: bool) -> list[tuple[str, str, bo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES + OTHER_FORMATS, default=RECIPES)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--stage", choices=("check", "time"), help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -181,7 +188,7 @@ def main() -> int:
     rows = [
         row
         for name, own in zip(options.recipes, checks, strict=True)
-        for row in own + run_stage("time", name, options.rehearse)
+        for row in own + (run_stage("time", name, options.rehearse) if name in RECIPES else [])
     ]
 
     print(f"{card.name if card else 'Rehearsal on the CPU: the times mean nothing'}; torch {torch.__version__}")

@@ -14,10 +14,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from sfumato.evals.speed import Bench
-from sfumato.evals.synthetic import real_shape
+from sfumato.evals.synthetic import real_shape, synthetic_model
 from sfumato.ops.triton.backend import TritonOps
 from sfumato.ops.triton.card import Card
-from sfumato.quant import recipe_named
+from sfumato.quant import MIXES, recipe_named
 
 
 def report(title: str, work: Callable[[], object], passes: int) -> None:
@@ -44,9 +44,10 @@ def main(names: list[str]) -> None:
     config = real_shape()
     for name in names:
         ops = TritonOps(Card.of(torch.device("cuda:0")), torch.bfloat16, config.eps)
-        bench = Bench(config, ops, recipe_named(None if name == "bfloat16" else name), 4096, 8192)
+        packing = name if name in MIXES else recipe_named(None if name == "bfloat16" else name)
+        bench = Bench(synthetic_model(config, ops, packing), 4096, 8192)
         report(f"{name} step", lambda bench=bench: bench.step(8), 8)
-        report(f"{name} prefill and one step", bench.prefill, 1)
+        report(f"{name} prefill", bench.prefill, 1)
         step, prefill = 1000 * bench.step(16), 1000 * bench.prefill()
         print(f"{name} without the profiler: {step:.2f} ms a step, prefill {prefill:.1f} ms", flush=True)
 
