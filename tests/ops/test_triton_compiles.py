@@ -16,10 +16,10 @@ PRODUCTS = {"dense_product", "routed_product", "attend", "head_tiles", "expect_f
 OTHERS = {"router_scores", "choose_experts", "norm", "add_and_norm", "merge_and_norm", "store", "head_rows", "accept"}
 # Cards other than Hopper share their tiles and most of their code, so they share out the formats too.
 WORK = {
-    86: "fp8 experts_gated:q4_0:256 gated:q5_k:256 experts_down:q5_1:256",
+    86: "fp8 experts_gated:q4_0:256 experts_down:q5_1:256",
     89: "fp8 q4_k_m",
     90: "bfloat16 fp8 q4_0 q4_k_m experts_gated:q8_0:256 experts_gated:q5_k:256 experts_down:nvfp4:256",
-    120: "bfloat16 fp8 experts_gated:nvfp4:256 experts_gated:affine4:256 gated:affine8:256",
+    120: "bfloat16 fp8 experts_gated:nvfp4:256 experts_gated:affine4:256 gated:affine8:256 gated:q5_k:256",
 }
 
 

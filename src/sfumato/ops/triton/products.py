@@ -31,7 +31,8 @@ class Stored(NamedTuple):
 def stored(weight: Weight, fp8_input: bool = False) -> Stored:
     if isinstance(weight, Panels):
         (bits, scales, _), tensors = weight.scheme, (weight.codes, weight.high, weight.scales, weight.factors)
-        return Stored(tensors, (scales.name, bits, weight.span), "q8_0" if bits == 8 else "q4_0", weight.panel)
+        kind = "q8_0" if bits == 8 else "q5" if bits == 5 else "q4_0"
+        return Stored(tensors, (scales.name, bits, weight.span), kind, weight.panel)
     if isinstance(weight, Scaled) and fp8_input:
         return Stored((weight.values, None, None, weight.scales), ("fp8", 8, 0), "fp8")
     if isinstance(weight, Scaled):

@@ -4,7 +4,7 @@ Hopper's tiles are at or near the fastest that do not spill, by `benchmarks/tune
 99 KB of shared memory without spilling, and have not been timed. Nothing is tuned at run time, which would cost
 minutes at each first start and could change a seed's reply.
 
-Codes of 4 to 6 bits take the tiles of "q4_0", and 8-bit ones those of "q8_0". An embedding in panels of 128 is "wide".
+Codes of 4 or 6 bits are of kind "q4_0", of 5 "q5" and of 8 "q8_0". An embedding in panels of 128 is "wide".
 """
 
 from typing import NamedTuple
@@ -33,6 +33,7 @@ FAMILIES = (
     | dict.fromkeys(("experts_gated", "experts_down"), "experts")
     | dict.fromkeys(("attend_256", "attend_512"), "attend")
 )
+LIKE = {"q5": "q4_0"}  # whose tiles a kind takes where it has none of its own
 T = Tile
 
 HOPPER: dict[Key, Tile] = {
@@ -70,6 +71,7 @@ HOPPER: dict[Key, Tile] = {
 }
 
 SMALL: dict[Key, Tile] = {
+    **{(job, "q5", ""): T(128, 64, 64, 8, 3) for job in ("widen", "gated", "experts_gated")},  # four warps spill
     ("widen", "", ""): T(128, 64, 64, 4, 3),
     ("gated", "", ""): T(128, 64, 64, 4, 3),
     ("dense", "", ""): T(64, 64, 64, 4, 4),
@@ -92,8 +94,8 @@ def table_for(card: Card, item_bytes: int) -> dict[Key, Tile]:
 
 
 def tile_for(card: Card, job: str, kind: str, rows: int, item_bytes: int) -> Tile:
-    table, size = table_for(card, item_bytes), size_of(rows)
-    keys = ((j, k, s) for s in (size, "") for j in (job, FAMILIES.get(job, job)) for k in (kind, ""))
+    table, size, kinds = table_for(card, item_bytes), size_of(rows), (kind, LIKE.get(kind, kind), "")
+    keys = ((j, k, s) for s in (size, "") for j in (job, FAMILIES.get(job, job)) for k in kinds)
     tile = next(table[key] for key in keys if key in table)
     if size == "token":
         tile = tile._replace(t=16)
