@@ -270,7 +270,7 @@ def test_an_update_is_for_pull_to_fetch(hub, run):
 @pytest.mark.parametrize(
     ("host", "card", "capability", "short"),
     [(64, None, None, "Q8_0"), (22, None, None, "Q4_K_M"), (64, 79, (9, 0), "fp8"), (64, 47, (8, 6), "Q8_0"),
-     (64, 23, (8, 9), "nvfp4"), (32, 15, (8, 9), "mlx-4bit"), (32, 11, (8, 6), "mlx-4bit")],
+     (64, 23, (8, 9), "nvfp4"), (32, 15, (8, 9), "Q4_K_M"), (32, 11, (8, 6), "Q4_K_M")],
 )  # fmt: skip
 def test_the_release_that_fits(monkeypatch, host, card, capability, short):
     monkeypatch.setattr("sfumato.engine.memory.planning.room_on", lambda device: Room(host * GIB, card and card * GIB))

@@ -197,3 +197,11 @@ def test_without_a_tokenizer_ids_still_work(folder):
     assert len(llm.generate([5], max_tokens=3, steps=1, seed=0).token_ids) == 3
     with pytest.raises(sfumato.CheckpointError, match="token ids only"):
         llm.generate("Hi")
+
+
+def test_a_tokenizer_that_makes_its_library_panic(folder):
+    design = json.loads((folder / "tokenizer.json").read_text())
+    design["model"]["merges"] = [["<|tool_response>", "<|tool_response>"]]
+    (folder / "tokenizer.json").write_text(json.dumps(design))
+    with pytest.raises(sfumato.CheckpointError, match="cannot read the tokenizer"):
+        sfumato.load(folder, device="cpu")

@@ -193,3 +193,19 @@ def test_free_memory_elsewhere(tmp_path, monkeypatch, platform, free):
     assert free_on_host(tmp_path) == free
     monkeypatch.setitem(sys.modules, "psutil", None)
     assert free_on_host(tmp_path) > GIB
+
+
+def test_a_ulimit_binds(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/meminfo").write_text("MemAvailable: 100 kB\n")
+    (tmp_path / "proc/self/status").write_text("VmSize:\t 20 kB\nVmData:\t 5 kB\n")
+    limits = "Max data size    unlimited    unlimited    bytes\nMax address space    51200    unlimited    bytes\n"
+    (tmp_path / "proc/self/limits").write_text(limits)
+    assert free_on_host(tmp_path) == 30 << 10
+
+
+def test_the_user_may_state_the_free_memory(monkeypatch, tiny):
+    for stated, message in (("0.01", "has 0.0 GiB free"), ("lots", "SFUMATO_MEMORY_GIB"), ("nan", "positive")):
+        monkeypatch.setenv("SFUMATO_MEMORY_GIB", stated)
+        with pytest.raises(sfumato.OptionError, match=message):
+            sfumato.load(tiny, device="cpu")

@@ -58,3 +58,13 @@ def blamed(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is damaged or incomplete: {error}") from None
+
+
+@contextmanager
+def tokenizers_blamed(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # that library raises plain Exception, and its panics are not even that
+        raise OptionError(f"{problem}: {str(error)!r:.120}") from None

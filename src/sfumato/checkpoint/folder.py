@@ -6,14 +6,13 @@ from pathlib import Path
 import tokenizers
 
 from sfumato.checkpoint.base import Checkpoint, Stored
-from sfumato.checkpoint.files import blamed, read_json, read_small
+from sfumato.checkpoint.files import blamed, read_json, read_small, tokenizers_blamed
 from sfumato.checkpoint.layouts import gather
 from sfumato.checkpoint.pieces import sort_tensors
 from sfumato.checkpoint.schemes import read_scheme
 from sfumato.checkpoint.settings import Json, config_from_json, sampler_from_json
 from sfumato.checkpoint.shards import list_tensors
 from sfumato.config import ModelConfig, SamplerConfig
-from sfumato.errors import CheckpointError
 from sfumato.quant import Weight
 
 MAX_TOKENIZER_BYTES = 256 << 20  # the real one has 31 MiB
@@ -40,10 +39,8 @@ class Folder(Checkpoint):
         if not path.exists():
             return None
         content = read_small(path, MAX_TOKENIZER_BYTES)
-        try:
+        with blamed(path), tokenizers_blamed("cannot read the tokenizer"):
             return tokenizers.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
-        except Exception as error:  # the library raises nothing more specific
-            raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from None
 
     def stored_name(self, name: str) -> str:
         return self._sources[name].pieces[0].codes.name if name in self._sources else name

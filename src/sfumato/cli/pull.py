@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from sfumato.engine.memory import Plan
 
 # Best first. Q4_K_M is last because of these it alone has 4-bit attention. A CPU is slow with FP8 and 16-bit matrices.
+# Only releases whose tensor tables are known are chosen unasked.
 _FOR_CPU = ("Q8_0", "Q4_K_M")
-_FOR_GPU = ("Q8_0", "nvfp4", "mlx-4bit", "Q4_K_M")
+_FOR_GPU = ("Q8_0", "nvfp4", "Q4_K_M")
 
 
 def pull(

@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from sfumato.checkpoint.files import tokenizers_blamed
 from sfumato.checkpoint.gguf.header import Keys
 from sfumato.checkpoint.settings import STOP_IDS
 from sfumato.config import check_integer
@@ -109,13 +110,13 @@ def _bpe(ids: dict[str, int], lines: list[str]) -> models.BPE:
     if len(pieces) != 2 * len(lines):
         raise OptionError(f"each of {_MERGES} must be two pieces with a space between them")
     unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
-    with _library(f"{_MERGES} does not fit the tokens"), _no_collections():
+    with tokenizers_blamed(f"{_MERGES} does not fit the tokens"), _no_collections():
         merges = list(zip(pieces[0::2], pieces[1::2], strict=True))
         return models.BPE(ids, merges, fuse_unk=True, byte_fallback=True, **unknown)
 
 
 def _from_json(text: Any, vocab: int) -> Tokenizer:
-    with _library(f"{_WHOLE} is not a tokenizer"):
+    with tokenizers_blamed(f"{_WHOLE} is not a tokenizer"):
         if (model := json.loads(text)["model"]).get("merges"):
             _check_lengths(model["vocab"], [m if isinstance(m, str) else " ".join(m) for m in model["merges"]])
         tokenizer = Tokenizer.from_str(text)
@@ -130,16 +131,6 @@ def _check_lengths(tokens: Iterable[str], lines: list[str]) -> None:
         raise OptionError(f"a token has {token:,} bytes; the limit is {MAX_TOKEN:,}")
     if line - 1 > token:
         raise OptionError("a merge is longer than any token")
-
-
-@contextmanager
-def _library(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # it raises plain Exception, and its panics are not even that
-        raise OptionError(f"{problem}: {str(error)!r:.120}") from None
 
 
 @contextmanager

@@ -114,7 +114,8 @@ def _folder(name: Name, files: dict[str, RemoteFile]) -> Download:
     settings = [files[one] for one in ("config.json", MODELOPT_FILE, *[INDEX] * (SINGLE not in files)) if one in files]
     config, quantised, shard_names = preview_settings(str(name), settings)
     shards = _all_of(name, files, shard_names)
-    wanted = [*settings, *(files[one] for one in ("generation_config.json", "tokenizer.json") if one in files), *shards]
+    extras = "generation_config.json", "tokenizer.json", "chat_template.jinja"  # the last is for `quantize` to copy
+    wanted = [*settings, *(files[one] for one in extras if one in files), *shards]
     return Download(name, wanted, wanted[0].link.parent, config, sum(map(text_bytes, shards)) if quantised else None)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from sfumato.errors import OptionError
 
 INTERPRETER = 256 << 20  # Python with PyTorch imported
 _MAC_SHARE = 0.75  # macOS compresses other programs to make way, so what it calls available is far too little
@@ -33,7 +36,7 @@ class Room(NamedTuple):
 
 
 def room_on(device: torch.device) -> Room:
-    host = free_on_host() + INTERPRETER
+    host = _stated() or free_on_host() + INTERPRETER
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return Room(host, torch.cuda.mem_get_info(device)[0] + spare)
@@ -48,7 +51,26 @@ def free_on_host(root: Path = Path("/")) -> float:
         available = _table(root / "proc/meminfo")["MemAvailable"] << 10
     except (OSError, KeyError):
         return _free_without_proc()
-    return min([available, *_free_in_cgroups(root)])
+    return min([available, *_free_in_cgroups(root), *_free_under_ulimit(root)])
+
+
+def _stated() -> float | None:
+    """For those who know better: ZFS's cache, for one, gives way but is not counted as available."""
+    if not (text := os.environ.get("SFUMATO_MEMORY_GIB", "").strip()):
+        return None
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text) * 2**30
+    raise OptionError(f"SFUMATO_MEMORY_GIB must be a positive number, not {text!r:.40}")
+
+
+def _free_under_ulimit(root: Path) -> Iterator[int]:
+    with suppress(OSError):
+        limits, status = ((root / "proc/self" / name).read_text(errors="replace") for name in ("limits", "status"))
+        for name, use in (("address space", "VmSize"), ("data size", "VmData")):
+            limit, used = re.search(rf"Max {name} +(\d+)", limits), re.search(rf"{use}:\s*(\d+)", status)
+            if limit and used:
+                yield max(0, int(limit[1]) - (int(used[1]) << 10))
 
 
 def _free_in_cgroups(root: Path) -> Iterator[int]:
