@@ -1,39 +1,85 @@
-"""A denoising step on the CPU against transformers in float32: `python benchmarks/cpu.py`. It needs 14 GiB.
+"""A denoising step on the CPU, at the real width and vocabulary with six layers. The two sides take turns.
 
-Both have the real width and vocabulary, six layers, the same prompt, routes and threads, and they take turns.
+python benchmarks/cpu.py transformers   against transformers in float32, with the same routes; it needs 14 GiB
+python benchmarks/cpu.py threads        against itself on one thread
+python benchmarks/cpu.py ceiling        against AVX2's byte products alone; it needs a C++ compiler
 """
 
 import argparse
+import math
 import statistics
+import subprocess
+import tempfile
+from pathlib import Path
 
 import torch
-import transformers
-from peer import fix_routing, transformers_model, transformers_step
 
+from sfumato.evals.pools import GGUF_MIXES
 from sfumato.evals.speed import Bench
-from sfumato.evals.synthetic import real_shape
-from sfumato.ops import choose_ops
-from sfumato.quant import recipe_named
+from sfumato.evals.synthetic import real_shape, synthetic_model
+from sfumato.model import slots
+from sfumato.ops.cpu import CpuOps
+
+CONFIG, CPU = real_shape(6), torch.device("cpu")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-
-    config, recipe, cpu = real_shape(6), recipe_named("q4_0"), torch.device("cpu")
-    ours = Bench(config, choose_ops("cpu", cpu, torch.float32, config, recipe), recipe, prompt=256, context=512)
-    theirs = transformers_model(config, cpu, torch.float32, share_experts=True)
-    fix_routing(theirs, config)
-    ours.step(1)
-
-    print(f"{torch.get_num_threads()} threads; torch {torch.__version__}; transformers {transformers.__version__}")
-    pairs = []
+def medians(rounds, run):
+    runs = []
     for _ in range(rounds):
-        pairs.append((ours.step(2), transformers_step(theirs, ours.prompt, 1)))
-        print("sfumato {:.2f} s, transformers {:.2f} s".format(*pairs[-1]), flush=True)
-    fast, slow = (statistics.median(side) for side in zip(*pairs, strict=True))
-    print(f"medians: sfumato {fast:.2f} s, transformers {slow:.2f} s: {slow / fast:.1f} times faster")
+        runs.append(run())
+        print(*(f"{figure:.2f}" for figure in runs[-1]), flush=True)
+    return [statistics.median(side) for side in zip(*runs, strict=True)]
+
+
+def transformers(ours, rounds):
+    from peer import fix_routing, transformers_model, transformers_step
+    from transformers import __version__
+
+    theirs = transformers_model(CONFIG, CPU, torch.float32, share_experts=True)
+    fix_routing(theirs, CONFIG)
+    fast, slow = medians(rounds, lambda: (ours.step(2), transformers_step(theirs, ours.prompt, 1)))
+    print(f"sfumato {fast:.2f} s, transformers {__version__} {slow:.2f} s: {slow / fast:.1f} times faster")
+
+
+def threads(ours, rounds):
+    def on(count):
+        torch.set_num_threads(count)
+        return ours.step(2)
+
+    count = torch.get_num_threads()
+    fast, slow = medians(rounds, lambda: (on(count), on(1)))
+    print(f"{count} threads {fast:.2f} s, one thread {slow:.2f} s: {slow / fast:.2f} times faster")
+
+
+def ceiling(ours, rounds):
+    """Only the packed products count as work. The step's time also covers attention, norms and the sampler."""
+    shares = {"experts": CONFIG.top_k / CONFIG.experts, "dense": 1, "embedding": 1, None: 0}
+    work = 2e-9 * CONFIG.canvas * sum(math.prod(slot.shape) * shares[slot.role] for slot in slots(CONFIG))
+    with tempfile.TemporaryDirectory() as folder:
+        program = [f"{folder}/ceiling", str(torch.get_num_threads())]
+        subprocess.run(
+            ["c++", "-O2", "-pthread", Path(__file__).with_name("ceiling.cpp"), "-o", program[0]], check=True
+        )
+        rate, narrow, wide = medians(
+            rounds, lambda: (work / ours.step(2), *map(float, subprocess.check_output(program).split()))
+        )
+    print(f"{work:.0f} GOP a step at {rate:.0f} GOP/s: {rate / narrow:.0%} of the ceiling with int16 sums ", end="")
+    print(f"({narrow:.0f}) and {rate / wide:.0%} of that with int32 sums ({wide:.0f})")
+
+
+def main():
+    modes = {mode.__name__: mode for mode in (transformers, threads, ceiling)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("modes", nargs="+", choices=modes)
+    parser.add_argument("--mix", choices=GGUF_MIXES, default="q4_k_m")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    ops = CpuOps(CPU, torch.float32, CONFIG.eps, half_cache=True)
+    ours = Bench(synthetic_model(CONFIG, ops, options.mix), prompt=256, context=512)
+    ours.step(1)
+    print(f"{torch.get_num_threads()} threads; {ops.instructions}; torch {torch.__version__}")
+    for mode in options.modes:
+        modes[mode](ours, options.rounds)
 
 
 if __name__ == "__main__":

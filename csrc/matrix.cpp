@@ -23,7 +23,8 @@ void Matrix::read(const Kernels& kernels, const Size* chosen, Size count, Size f
     for (Size i = 0; i < count; ++i) {
         float* const row = scratch + i * columns;
         out[i] = format == F32 ? reinterpret_cast<const float*>(data) + chosen[i] * width + first : row;
-        if (factors) std::transform(out[i], out[i] + columns, row, [by = factors[chosen[i]]](float x) { return x * by; });
+        if (factors)
+            std::transform(out[i], out[i] + columns, row, [by = factors[chosen[i]]](float x) { return x * by; });
     }
 }
 
@@ -74,7 +75,8 @@ Input::Tile::Tile(const Input& input, const Size* chosen, Size rows)
 void Input::Tile::multiply(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const {
     if (matrix.packed()) {
         const FormatKernels& format = input_.format_;
-        format.product(rounded_.data(), rows_, matrix.width / format.values, matrix.data, first, count, out, out_stride);
+        format.product(rounded_.data(), rows_, matrix.width / format.values, matrix.data, first, count, out,
+                       out_stride);
     } else {
         Matrix bare = matrix;
         bare.factors = nullptr;
@@ -96,7 +98,8 @@ void Input::Tile::multiply_plain(const Matrix& matrix, Size first, Size count, f
         const float *left[TILE], *right[FOUR];
         for (Size r = 0; r < rows_; ++r) left[r] = input_.values_ + chosen_[r] * width + from;
         for (Size n = 0; n < count; n += FOUR) {
-            const Size kept = std::min(FOUR, count - n), rows[FOUR] = {first + n, first + n + 1, first + n + 2, first + n + 3};
+            const Size kept = std::min(FOUR, count - n),
+                       rows[FOUR] = {first + n, first + n + 1, first + n + 2, first + n + 3};
             matrix.read(input_.kernels_, rows, kept, from, columns, scratch.data(), right);
             input_.kernels_.dots(left, rows_, right, kept, columns, out + n, out_stride);
         }

@@ -52,7 +52,8 @@ struct Stack : Matrix {
         const Size group = packed() ? GROUP : 1, blocks = extent(stored, 2);
         data = view<Byte>(stored, "a weight", {count, pieces(rows, group), blocks, group * sizes().bytes});
         width = blocks * sizes().values, bytes = stored.size() / count;
-        require(format != F32 || reinterpret_cast<std::uintptr_t>(data) % alignof(float) == 0, "a weight must be aligned");
+        require(format != F32 || reinterpret_cast<std::uintptr_t>(data) % alignof(float) == 0,
+                "a weight must be aligned");
         require(format != F32 || !scales, "float32 weights take no factors");
         if (scales) factors = view<float>(*scales, "factors", {count, rows});
     }
@@ -86,7 +87,8 @@ Pages pages_of(const Arrays& cache, Size window, Size rows) {
     const Size requests = extent(table, 0), width = extent(table, 1);
     const bool halves = keys.dtype() == nb::dtype<std::int16_t>();  // as float16 crosses
     const auto bytes = [&](const Array& array, const char* name) {
-        return static_cast<Byte*>(halves ? (void*)view<std::int16_t>(array, name, shape) : view<float>(array, name, shape));
+        return static_cast<Byte*>(halves ? (void*)view<std::int16_t>(array, name, shape)
+                                         : view<float>(array, name, shape));
     };
     const Pages pages{bytes(keys, "keys"), bytes(values, "values"), halves,
                       view<std::int32_t>(table, "the page table", {requests, width}),
@@ -136,7 +138,7 @@ void decode(const Machine& machine, const Stack& weight, const Array& rows, cons
 void linear(const Machine& machine, const Array& x, const Stack& weight, const Array& out) {
     const Size rows = extent(x, 0);
     sfumato::linear(machine, view<float>(x, "x", {rows, weight.width}), rows, weight.alone(),
-                    view<float>(out, "out", {rows, weight.rows}));
+                    view<float>(out, "out", {rows, weight.rows}), weight.rows);
 }
 
 void mlp(const Machine& machine, const Array& x, const Stack& gate_up, const Stack& down, const Array& out) {
@@ -233,7 +235,7 @@ void expect(const Machine& machine, const Array& probabilities, const Stack& emb
     std::vector<Size> all(rows);
     std::iota(all.begin(), all.end(), 0);
     std::fill_n(to, rows * embedding.width, 0.0f);
-    expect_dense(machine, from, all, embedding.alone(), to);
+    expect_dense(machine, from, embedding.rows, all, embedding.alone(), to);
 }
 
 void predict(const Machine& machine, const Array& hidden, const Stack& embedding, float cap, const Array& temperature,

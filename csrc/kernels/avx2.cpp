@@ -63,7 +63,9 @@ struct Ints {
 INLINE Ints splat_int(std::uint32_t x) { return {_mm256_set1_epi32(x)}; }
 INLINE Ints load_ints(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
 INLINE Ints load_shorts(const void* p) { return {_mm256_cvtepu16_epi32(load_128(p))}; }
-INLINE Ints load_bytes(const void* p) { return {_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)))}; }
+INLINE Ints load_bytes(const void* p) {
+    return {_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(p)))};
+}
 INLINE void store_ints(void* p, Ints a) { _mm256_storeu_si256(static_cast<__m256i*>(p), a.v); }
 INLINE Ints operator+(Ints a, Ints b) { return {_mm256_add_epi32(a.v, b.v)}; }
 INLINE Ints operator&(Ints a, Ints b) { return {_mm256_and_si256(a.v, b.v)}; }

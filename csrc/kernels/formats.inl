@@ -84,7 +84,8 @@ struct WithMins : Defaults {
     // A multiple of d if `which` is 0, or of m if it is 1.
     static INLINE Vec six_bits(Lanes rows, unsigned span, int which) {
         const Ints own = rows.word(4 + 4 * which) >> span % 4 * 8, rest = rows.word(12) >> span % 4 * 8;
-        const Ints bits = span < 4 ? own & splat_int(63) : (rest >> 4 * which & splat_int(15)) | (own >> 2 & splat_int(48));
+        const Ints bits =
+            span < 4 ? own & splat_int(63) : (rest >> 4 * which & splat_int(15)) | (own >> 2 & splat_int(48));
         return to_float(bits) * rows.half(2 * which);
     }
     static INLINE Vec scale(Lanes rows, unsigned span) { return six_bits(rows, span, 0); }

@@ -15,6 +15,12 @@
 
 namespace sfumato {
 
+static INLINE void prefetch([[maybe_unused]] const void* p) {
+#if defined(__GNUC__)
+    __builtin_prefetch(p);
+#endif
+}
+
 constexpr Size TILE = 64;    // most rows of activations in one product: at the real width they fill half of L2
 constexpr Size DEPTH = 128;  // most vectors in one `mix`
 

@@ -74,7 +74,8 @@ INLINE Ints look_up(const Byte* table, Ints a) {
 }
 
 INLINE Ints dot(Ints sum, Ints codes, Ints x) {
-    const int32x4_t more = vdotq_s32(vreinterpretq_s32_u32(sum.v), vreinterpretq_s8_u32(codes.v), vreinterpretq_s8_u32(x.v));
+    const int32x4_t more =
+        vdotq_s32(vreinterpretq_s32_u32(sum.v), vreinterpretq_s8_u32(codes.v), vreinterpretq_s8_u32(x.v));
     return {vreinterpretq_u32_s32(more)};
 }
 INLINE Ints multiplier(Ints a) { return a; }

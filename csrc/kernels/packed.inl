@@ -42,7 +42,7 @@ struct Staged {
 template <int ROWS, class Format>
 INLINE void add_span(const Staged<Format>& weights, const Rounded<Format>* x, float (*results)[GROUP]) {
     using S = Shape<Format>;
-    Ints sums[ROWS][VECTORS], totals[ROWS][VECTORS];
+    Ints sums[ROWS][VECTORS] = {}, totals[ROWS][VECTORS] = {};
     UNROLL for (int j = 0; j < S::WORDS; ++j) {
         const int run = j * WORD / Format::RUN;
         Ints codes[VECTORS];
@@ -106,6 +106,7 @@ void product(const Byte* rounded, Size rows, Size blocks, const Byte* matrix, Si
     for (Size n = -(first % GROUP); n < count; n += GROUP) {
         alignas(64) float results[TILE][GROUP];
         memset(results, 0, rows * sizeof results[0]);
+        for (Size r = 0; r < rows; ++r) prefetch(out + r * out_stride + (n < 0 ? 0 : n));
         const Byte* bricks = matrix + (first + n) / GROUP * blocks * Shape<Format>::BRICK;
         add(bricks, blocks, reinterpret_cast<const Rounded<Format>*>(rounded), rows, results);
         const Size skipped = n < 0 ? -n : 0, kept = least(GROUP, count - n) - skipped;

@@ -48,5 +48,6 @@ template <class Format>
 void gather(const Byte* x, const Size* chosen, Size rows, Size spans, Byte* out) {
     constexpr Size BYTES = sizeof(Rounded<Format>);
     for (Size r = 0; r < rows; ++r)
-        for (Size s = 0; s < spans; ++s) memcpy(out + (s * rows + r) * BYTES, x + (chosen[r] * spans + s) * BYTES, BYTES);
+        for (Size s = 0; s < spans; ++s)
+            memcpy(out + (s * rows + r) * BYTES, x + (chosen[r] * spans + s) * BYTES, BYTES);
 }

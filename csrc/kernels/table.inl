@@ -31,14 +31,12 @@ inline void store_some(float* p, Size count, Vec a) {
 }
 
 #if defined(__GNUC__)
-INLINE void prefetch(const void* p) { __builtin_prefetch(p); }
 // Hides where a pointer points, or GCC would load all the codes before the loop over rows and run out of registers.
 template <class T>
 INLINE void pin(const T*& address) {
     asm volatile("" : "+r"(address));
 }
 #else
-INLINE void prefetch(const void*) {}
 template <class T>
 INLINE void pin(const T*&) {}
 #endif

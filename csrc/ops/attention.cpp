@@ -7,6 +7,7 @@ namespace sfumato {
 namespace {
 
 constexpr Size QUERIES = 96;  // most that a task takes
+constexpr Size AHEAD = 4;
 
 // RoPE, on the pairs (i, i + half).
 void turn(float* x, const float* cos, const float* sin, Size half) {
@@ -55,11 +56,17 @@ void attend_tile(const Kernels& kernels, const float* queries, std::vector<Query
     std::fill_n(mixed.data(), rows * size, 0.0f);
     for (Size start = tile.front().first; start < tile.back().last; start += DEPTH) {
         const Size count = std::min(DEPTH, tile.back().last - start);
+        Size offsets[DEPTH];
+        for (Size n = 0; n < count; ++n) offsets[n] = pages.offset(request, start + n, head);
         const auto fetch = [&](const Byte* store) {
             for (Size n = 0; n < count; ++n) {
-                const Byte* vector = store + pages.offset(request, start + n, head);
-                if (pages.halves) kernels.formats[F16].widen(vector, size, widened.data() + n * size);
+                const Byte* vector = store + offsets[n];
                 cached[n] = pages.halves ? widened.data() + n * size : reinterpret_cast<const float*>(vector);
+                if (!pages.halves) continue;
+                // One head's vectors lie too far apart for the processor to guess the next.
+                for (Size at = 0; n + AHEAD < count && at < 2 * size; at += 64)
+                    prefetch(store + offsets[n + AHEAD] + at);
+                kernels.formats[F16].widen(vector, size, widened.data() + n * size);
             }
             return cached;
         };

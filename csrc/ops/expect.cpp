@@ -10,7 +10,7 @@ static Size strip_of(const Machine& machine, const Matrix& embedding) {
     return machine.share(embedding.width, 1, std::max(BLOCK, embedding.sizes().values), 256);
 }
 
-void expect_dense(const Machine& machine, const float* probabilities, const std::vector<Size>& rows,
+void expect_dense(const Machine& machine, const float* probabilities, Size stride, const std::vector<Size>& rows,
                   const Matrix& embedding, float* out) {
     if (rows.empty()) return;
     const Size count = rows.size(), vocab = embedding.rows, hidden = embedding.width;
@@ -26,7 +26,7 @@ void expect_dense(const Machine& machine, const float* probabilities, const std:
             std::iota(chosen, chosen + tokens, start);
             embedding.read(machine.kernels, chosen, tokens, first, width, decoded.data(), vectors);
             for (Size r = 0; r < count; ++r)
-                std::copy_n(probabilities + rows[r] * vocab + start, tokens, weights.data() + r * DEPTH);
+                std::copy_n(probabilities + rows[r] * stride + start, tokens, weights.data() + r * DEPTH);
             machine.kernels.mix(weights.data(), count, vectors, tokens, width, sums.data(), width);
         }
         for (Size r = 0; r < count; ++r)

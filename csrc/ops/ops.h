@@ -13,7 +13,7 @@ struct Routes {
     Size top_k;
 };
 
-void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out);
+void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out, Size out_stride);
 void route(const Machine& machine, const float* x, Size rows, const Matrix& router, const float* expert_scale,
            Size top_k, Size* experts, float* weights);
 void experts(const Machine& machine, const float* x, Size rows, const Routes& routes, const Matrix& gate_up,
@@ -87,7 +87,7 @@ struct Share {
 };
 
 // Both add to rows of `out`: the first from whole rows of `probabilities`, the second from single tokens.
-void expect_dense(const Machine& machine, const float* probabilities, const std::vector<Size>& rows,
+void expect_dense(const Machine& machine, const float* probabilities, Size stride, const std::vector<Size>& rows,
                   const Matrix& embedding, float* out);
 void expect_sparse(const Machine& machine, std::vector<Share> shares, const Matrix& embedding, float* out);
 

@@ -14,6 +14,9 @@ constexpr float REACH = 10;
 constexpr std::size_t MOST_TOKENS = 8192;
 constexpr double LEAST_MASS = 0.95;
 
+// From one row of logits to the next. Rows a power of two apart would all fall in one set of each cache.
+Size stride_for(Size vocab) { return vocab + GROUP; }
+
 // One row's distribution. The logits are overwritten with weights: probabilities relative to the likeliest token's.
 class Distribution {
 public:
@@ -93,7 +96,7 @@ void predict_rows(const Machine& machine, float* logits, Size rows, const Matrix
     const Size vocab = embedding.rows, hidden = embedding.width;
     std::vector<std::vector<Share>> likeliest(rows);
     machine.for_rows(rows, 32 * vocab, [&](Size row) {
-        Distribution distribution(machine.kernels, logits + row * vocab, vocab, cap, temperature[row]);
+        Distribution distribution(machine.kernels, logits + row * stride_for(vocab), vocab, cap, temperature[row]);
         const bool finite = distribution.finite();
         out.best[row] = distribution.best();
         out.sample[row] = finite ? distribution.sample(uniform[row]) : 0;
@@ -111,24 +114,24 @@ void predict_rows(const Machine& machine, float* logits, Size rows, const Matrix
         if (likeliest[row].empty() && !std::isnan(out.entropy[row])) flat.push_back(row);
     }
     expect_sparse(machine, std::move(shares), embedding, out.expected);
-    expect_dense(machine, logits, flat, embedding, out.expected);
+    expect_dense(machine, logits, stride_for(vocab), flat, embedding, out.expected);
 }
 
 }  // namespace
 
 void logits(const Machine& machine, const float* hidden, Size rows, const Matrix& embedding, float cap, float* out) {
     const Size vocab = embedding.rows;
-    linear(machine, hidden, rows, embedding, out);
+    linear(machine, hidden, rows, embedding, out, vocab);
     machine.for_rows(rows, 16 * vocab, [&](Size row) { machine.kernels.temper(out + row * vocab, cap, 1, vocab); });
 }
 
 void predict(const Machine& machine, const float* hidden, Size rows, const Matrix& embedding, float cap,
              const float* temperature, const float* uniform, const Prediction& out) {
     const Size step = std::min(rows, std::max(TILE, LOGITS / embedding.rows)), width = embedding.width;
-    const Buffer<float> logits(step * embedding.rows);
+    const Buffer<float> logits(step * stride_for(embedding.rows));
     for (Size row = 0; row < rows; row += step) {
         const Size count = std::min(step, rows - row);
-        linear(machine, hidden + row * width, count, embedding, logits.data());
+        linear(machine, hidden + row * width, count, embedding, logits.data(), stride_for(embedding.rows));
         predict_rows(machine, logits.data(), count, embedding, cap, temperature + row, uniform + row,
                      {out.best + row, out.sample + row, out.entropy + row, out.expected + row * width});
     }

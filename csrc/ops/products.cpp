@@ -1,6 +1,7 @@
 // Products with weight matrices: one alone, the router, and the gated MLP, routed or not.
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "ops/ops.h"
 
@@ -78,24 +79,28 @@ void narrow(const Machine& machine, const Input& inner, const Schedule& schedule
 
 }  // namespace
 
-void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out) {
+void linear(const Machine& machine, const float* x, Size rows, const Matrix& weight, float* out, Size out_stride) {
     const Input input(machine, weight, x, rows);
-    const Size tiles = pieces(rows, input.tile_rows()), step = machine.share(weight.rows, tiles, GROUP, COLUMNS);
-    machine.run(tiles * pieces(weight.rows, step), rows * weight.rows * weight.width, [&](Size task) {
+    const Size count = pieces(rows, input.tile_rows()), height = pieces(rows, 4 * std::max<Size>(count, 1)) * 4;
+    std::vector<Size> all(rows);
+    std::iota(all.begin(), all.end(), 0);
+    std::vector<std::optional<Input::Tile>> tiles(count);
+    machine.run(count, rows * weight.width, [&](Size i) {
+        tiles[i].emplace(input, &all[i * height], std::min(height, rows - i * height));
+    });
+    const Size step = machine.share(weight.rows, count, GROUP, COLUMNS);
+    machine.run(count * pieces(weight.rows, step), rows * weight.rows * weight.width, [&](Size task) {
         // Tasks that follow each other share their weights, which then come from memory only once.
-        const Size tile = task % tiles, first = task / tiles * step;
-        const Size row = rows * tile / tiles, count = rows * (tile + 1) / tiles - row;
-        Size chosen[TILE];
-        std::iota(chosen, chosen + count, row);
-        Input::Tile(input, chosen, count)
-            .multiply(weight, first, std::min(step, weight.rows - first), out + row * weight.rows + first, weight.rows);
+        const Size tile = task % count, first = task / count * step;
+        float* const to = out + tile * height * out_stride + first;
+        tiles[tile]->multiply(weight, first, std::min(step, weight.rows - first), to, out_stride);
     });
 }
 
 void route(const Machine& machine, const float* x, Size rows, const Matrix& router, const float* expert_scale,
            Size top_k, Size* experts, float* weights) {
     const Buffer<float> all(rows * router.rows);
-    linear(machine, x, rows, router, all.data());
+    linear(machine, x, rows, router, all.data(), router.rows);
     const float factor = 1 / std::sqrt(float(router.width));
     machine.for_rows(rows, 16 * top_k * router.rows, [&](Size row) {
         float *scores = all.data() + row * router.rows, *shares = weights + row * top_k;

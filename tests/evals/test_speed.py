@@ -1,5 +1,6 @@
 """The benchmark does the work that it says it does. No time is asserted."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -31,17 +32,46 @@ def test_predictions_are_peaked_then_flat_and_routes_are_fixed():
     predict, experts = ops.predict, ops.experts
     ops.predict = lambda *args: (result := predict(*args), entropies.append(result.entropy.mean().item()))[0]
     ops.experts = lambda x, routes, *rest: reached.add(len(routes.experts.unique())) or experts(x, routes, *rest)
-    speed.measure(speed.Bench(NARROW, ops, {}, 40, 128), rounds=1, steps=2)
+    speed.measure(speed.Bench(synthetic.synthetic_model(NARROW, ops, {}), 40, 128), rounds=1, steps=2)
     assert 0.5 < entropies[2] < 2.8 and 0.5 < entropies[-1] < 2.8  # a few of 16 look-alikes
     assert max(entropies) > 8  # all of 4,096
     assert reached == {8, 84, 128}
 
 
-def test_the_command(monkeypatch, capsys):
+def test_parts_add_up_and_leave_the_ops_as_they_were(monkeypatch):
+    ops, clock = Ops(CPU, torch.float32, 1e-6), itertools.count()
+    monkeypatch.setattr("time.perf_counter", lambda: next(clock))  # so that each call of an op takes one second
+    bench = speed.Bench(synthetic.synthetic_model(NARROW, ops, {}), 40, 128)
+    before, parts = dict(vars(ops)), bench.parts()
+    assert (parts["attention projections"], parts["dense MLP"], parts["head and sampler"]) == (4, 3, 2)
+    assert vars(ops) == before
+
+
+def report(capsys, *arguments):
+    assert execute(["bench", "--device", "cpu", "--rounds", "1", "--prompt-tokens", "20", *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("quantize", ["q4_0", "Q4_K_M", "none", "fp8"])
+def test_the_command_on_random_weights(monkeypatch, capsys, quantize):
     monkeypatch.setattr(synthetic, "real_shape", lambda layers: replace(NARROW, experts=8))
-    arguments = ["bench", "--device", "cpu", "--rounds", "1", "--prompt-tokens", "20"]
-    assert execute([*arguments, "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert (report["backend"], report["prompt_tokens"]) == ("cpu", 20) and report["step_ms"] > 0
-    assert execute(arguments) == 0 and "denoising step" in capsys.readouterr().out
-    assert execute(["bench", "--quantize", "q1"]) == 1 and "quantize" in capsys.readouterr().err
+    figures = report(capsys, "--quantize", quantize, "--steps", "4")
+    assert (figures["backend"], figures["fallbacks"], figures["prompt_tokens"]) == ("cpu", [], 20)
+    assert (figures["tokens_per_forward"], figures["forced_steps"]) == (8, True)
+    assert min(figures["step_flat_ms"], figures["first_token_ms"], figures["parts_ms"]["experts"]) > 0
+
+
+def test_the_command_on_a_model(capsys):
+    figures = report(capsys, "--model", "mini")
+    assert figures["tokens_per_forward"] > 5 and not figures["forced_steps"] and figures["step_flat_ms"] is None
+    assert execute(["bench", "--model", "mini", "--rounds", "1", "--prompt-tokens", "20"]) == 0
+    assert "head and sampler" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("--quantize q1", "q4_k_m"), ("--model mini --layers 2", "--layers"), ("--prompt x", "needs --model"),
+     ("--model mini --prompt-tokens 5000", "at most 1,952")],
+)  # fmt: skip
+def test_the_commands_refusals(capsys, arguments, message):
+    assert execute(["bench", *arguments.split()]) == 1 and message in capsys.readouterr().err

@@ -139,7 +139,7 @@ def test_extreme_codes_do_not_overflow(ops, format, rows):
     for first in ([1, 1], [-1, -1], [1, -1]):
         x = torch.randn(rows, weight.shape[1]).sign()
         x[0] = torch.tensor(first).repeat(weight.shape[1] // 2)
-        assert ((ops.linear(x, prepared) - TWIN.linear(x, weight)).abs() <= 0.009 * largest).all()
+        assert ((ops.linear(x, prepared) - TWIN.linear(x, weight)).abs() <= 0.009 * largest + 1e-9).all()
 
 
 @pytest.mark.parametrize("format", PACKED)

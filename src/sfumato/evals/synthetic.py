@@ -6,16 +6,20 @@ are mostly sharp, which decides what self-conditioning costs. Both are set here.
 """
 
 import zlib
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from sfumato.checkpoint import Stored
 from sfumato.config import ModelConfig
+from sfumato.engine.memory import Footprint
+from sfumato.evals.pools import random_blocks, tensor_table
 from sfumato.model import Layer, Model, Slot, build
 from sfumato.ops import Ops, Routes
 from sfumato.ops.random import random_embedding, random_matrix, skewed_routes
-from sfumato.quant import Recipe, Weight
+from sfumato.quant import Recipe, Weight, concatenate, format_of
 
 REAL_EXPERTS_HIT = 84
 
@@ -25,9 +29,28 @@ def real_shape(layers: int = 30) -> ModelConfig:
     return replace(ModelConfig(), is_sliding=ModelConfig().is_sliding[-layers:])
 
 
-def synthetic_model(config: ModelConfig, ops: Ops, recipe: Recipe) -> Model:
-    """With peaked predictions, and its routers' own choices until `FixedRouting` is applied."""
-    return build(config, ops, lambda slot: synthetic_weight(config, slot, recipe, ops.device, ops.dtype), recipe)
+def synthetic_model(config: ModelConfig, ops: Ops, packing: Recipe | str) -> Model:
+    """With peaked predictions, and its routers' own choices until `FixedRouting` is applied.
+
+    A name stands for a GGUF mix: the model is then the one that `benchmarks/random_gguf.py` writes.
+    """
+    if not isinstance(packing, str):
+        return build(config, ops, lambda slot: synthetic_weight(config, slot, packing, ops.device, ops.dtype), packing)
+    table = tensor_table(config, packing)
+
+    def drawn(slot: Slot) -> Weight:
+        if slot.role is None:
+            return synthetic_weight(config, slot, {}, torch.device("cpu"), torch.float32)
+        return concatenate([random_blocks(name, *table[name]) for name in slot.parts])
+
+    return build(config, ops, drawn, {})
+
+
+def synthetic_footprint(config: ModelConfig, dtype: torch.dtype, packing: Recipe | str) -> Footprint:
+    if isinstance(packing, str):
+        return Footprint.of(config, dtype, {}, tensor_table(config, packing))
+    unpacked = Stored((), format_of(torch.empty(0, dtype=dtype)))
+    return Footprint.of(config, dtype, packing, defaultdict(lambda: unpacked))
 
 
 def synthetic_weight(

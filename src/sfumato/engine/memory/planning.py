@@ -16,7 +16,7 @@ from sfumato.engine.memory.workspace import program_bytes, workspace_bytes
 from sfumato.engine.runner import chunk_for
 from sfumato.errors import OptionError
 from sfumato.ops import Ops
-from sfumato.quant import RECIPES, Recipe
+from sfumato.quant import RECIPES
 
 GIB = 1 << 30
 AGENT_CONTEXT = 65_536  # what coding agents ask for. Experts leave the card before the context falls below it
@@ -134,9 +134,11 @@ def plan(
     raise OptionError(f"with a context of {nearest.context:,} this model {nearest.shortfall}; {advice}")
 
 
-def check_fit(config: ModelConfig, context: int, device: torch.device, dtype: torch.dtype, recipe: Recipe) -> None:
+def check_fit(
+    config: ModelConfig, footprint: Footprint, device: torch.device, dtype: torch.dtype, context: int
+) -> None:
     """For a model that is made on the device, and so must fit there whole."""
-    if plan(config, Footprint.of(config, dtype, recipe), device, dtype, context).hosted:
+    if plan(config, footprint, device, dtype, context).hosted:
         raise OptionError(f"this model's weights and a context of {context:,} do not fit on {device} together")
 
 

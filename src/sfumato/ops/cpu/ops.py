@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from sfumato.ops.cpu.extension import array, machine, native
 from sfumato.ops.cpu.interleaved import Interleaved
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes
-from sfumato.quant import Blocks, Mixed, Role, Scaled, Weight, format_of
+from sfumato.quant import Blocks, Mixed, Packed, Role, Scaled, Weight, format_of
 
 
 class CpuOps(Ops):
@@ -142,7 +143,16 @@ class CpuOps(Ops):
         return out
 
 
+_stacks = WeakKeyDictionary[Packed, "native.Stack"]()  # describing a weight takes as long as a small model's product
+
+
 def _stack(weight: Weight) -> "native.Stack":
+    if isinstance(weight, Tensor):
+        return _described(weight)
+    return _stacks.get(weight) or _stacks.setdefault(weight, _described(weight))
+
+
+def _described(weight: Weight) -> "native.Stack":
     if isinstance(weight, Interleaved):
         return weight.stack()
     (rows, width), factors = weight.shape[-2:], None

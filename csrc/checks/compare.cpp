@@ -1,0 +1,160 @@
+// Compares each instruction set's kernels with the portable ones, which the Python tests compare with PyTorch.
+// It needs no Python, so it can be cross-compiled and run under QEMU. Its argument names a set that must be there.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "machine.h"
+
+namespace {
+
+using namespace sfumato;
+using Floats = std::vector<float>;
+
+std::mt19937 generator(0);
+int failures = 0;
+
+Floats normal(Size count, float spread = 1) {
+    Floats values(count);
+    for (float& value : values) value = std::normal_distribution<float>(0, spread)(generator);
+    return values;
+}
+
+std::vector<const float*> rows_of(const Floats& values, Size width) {
+    std::vector<const float*> rows;
+    for (Size at = 0; at < Size(values.size()); at += width) rows.push_back(&values[at]);
+    return rows;
+}
+
+// NaN must stand in the same places.
+template <class Run>
+void compare(const Kernels& kernels, const std::string& what, double tolerance, Run run) {
+    const Floats ours = run(kernels), theirs = run(PORTABLE);
+    double error = 0, size = 0;
+    for (std::size_t i = 0; i < ours.size(); ++i) {
+        if (std::isnan(ours[i]) && std::isnan(theirs[i])) continue;
+        error += std::pow(double(ours[i]) - theirs[i], 2), size += std::pow(double(theirs[i]), 2);
+    }
+    if (size > 0 && error <= tolerance * tolerance * size) return;
+    std::printf("%s: %s is off by %g\n", kernels.name, what.c_str(), std::sqrt(error / size));
+    ++failures;
+}
+
+// Random bytes, drawn again until their values are of an ordinary size.
+std::vector<Byte> random_blocks(const FormatKernels& format, Size count) {
+    std::vector<Byte> blocks(count * format.bytes), brick(GROUP * format.bytes);
+    Floats values(format.values);
+    const Size lane = 0;
+    for (Byte* block = blocks.data(); block < blocks.data() + blocks.size();) {
+        std::generate_n(block, format.bytes, [] { return Byte(generator()); });
+        if (format.widen) {
+            format.widen(block, 1, values.data());
+        } else {
+            format.interleave(block, 1, 1, brick.data());
+            format.decode(brick.data(), 1, &lane, 1, values.data());
+        }
+        const float squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0f);
+        if (squares > 1 && squares < 1e4f) block += format.bytes;
+    }
+    return blocks;
+}
+
+void check_format(const Kernels& kernels, int index) {
+    const FormatKernels& sizes = PORTABLE.formats[index];
+    const Size blocks = sizes.widen ? 5 : 3, width = blocks * sizes.values, spans = width / sizes.span,
+               outputs = 2 * GROUP - 3;
+    const std::vector<Byte> stored = random_blocks(sizes, outputs * blocks);
+    if (sizes.widen)
+        return compare(kernels, sizes.name, 0, [&](const Kernels& k) {
+            Floats out(outputs * blocks);
+            k.formats[index].widen(stored.data(), out.size(), out.data());
+            return out;
+        });
+    const auto bricks = [&](const Kernels& k) {
+        std::vector<Byte> out(2 * GROUP * blocks * sizes.bytes);
+        for (Size first : {Size(0), GROUP}) {
+            const Size at = first * blocks * sizes.bytes;
+            k.formats[index].interleave(&stored[at], std::min(GROUP, outputs - first), blocks, &out[at]);
+        }
+        return out;
+    };
+    std::vector<Size> chosen(TILE);
+    std::iota(chosen.rbegin(), chosen.rend(), 0);
+    compare(kernels, sizes.name + std::string(" decode"), 1e-6, [&](const Kernels& k) {
+        Floats out(GROUP * width);
+        k.formats[index].decode(bricks(k).data(), blocks, chosen.data(), GROUP, out.data());
+        return out;
+    });
+
+    // Whole numbers with a scale of 1 are rounded alike by every set, so their products must agree closely.
+    Floats any = normal(TILE * width), whole = any;
+    for (std::size_t i = 0; i < whole.size(); ++i) whole[i] = i % 16 > 1 ? std::round(10 * any[i]) : i % 16 ? 0 : 127;
+    any[(TILE - 2) * width + 5] = NAN;
+    for (Size rows : {1, 2, 3, 7, 15, 64})
+        for (const Floats* x : {&any, &whole})
+            compare(kernels, sizes.name + (" x " + std::to_string(rows)), x == &any ? 0.02 : 1e-5,
+                    [&](const Kernels& k) {
+                        const FormatKernels& format = k.formats[index];
+                        std::vector<Byte> rounded(TILE * spans * format.span_bytes), tile(rounded.size());
+                        Floats out(rows * (outputs - 2));
+                        format.round(x->data(), TILE * spans, rounded.data());
+                        format.gather(rounded.data(), chosen.data(), rows, spans, tile.data());
+                        format.product(tile.data(), rows, blocks, bricks(k).data(), 2, outputs - 2, out.data(),
+                                       outputs - 2);
+                        return out;
+                    });
+}
+
+void check_floats(const Kernels& kernels, Size width) {
+    const Size rows = 11, count = 9;
+    const Floats a = normal(rows * width), b = normal(count * width), weights = normal(rows * DEPTH);
+    const auto check = [&](const char* what, Size size, auto change) {
+        const Floats start = normal(size, 8);
+        compare(kernels, what + (" of " + std::to_string(width)), 2e-6, [&](const Kernels& k) {
+            Floats out = start;
+            change(k, out.data());
+            return out;
+        });
+    };
+    check("dots", rows * count, [&](const Kernels& k, float* out) {
+        k.dots(rows_of(a, width).data(), rows, rows_of(b, width).data(), count, width, out, count);
+    });
+    check("mix", rows * width, [&](const Kernels& k, float* out) {
+        k.mix(weights.data(), rows, rows_of(b, width).data(), count, width, out, width);
+    });
+    check("narrow", width, [&](const Kernels& k, float* x) {
+        std::vector<std::uint16_t> halves(width);
+        k.narrow(x, width, halves.data());
+        std::copy(halves.begin(), halves.end(), x);
+    });
+    check("add", width, [&](const Kernels& k, float* x) { k.add(a.data(), 0.3f, width, x); });
+    check("norm", width, [&](const Kernels& k, float* x) { k.norm(x, a.data(), 1e-6f, width, x); });
+    check("gate", width, [&](const Kernels& k, float* x) { k.gate(x, a.data(), width); });
+    check("temper", width, [&](const Kernels& k, float* x) { k.temper(x, 30, 0.6f, width); });
+    check("softmax", width + 2, [&](const Kernels& k, float* x) {
+        const Mass mass = k.exponentiate(x, k.highest(x, width), width);
+        x[width] = mass.total, x[width + 1] = mass.moment;
+    });
+    check("NaN", width + 2, [&](const Kernels& k, float* x) {
+        x[width / 2] = NAN;
+        k.temper(x, 30, 1, width);
+        x[width] = k.highest(x, width);
+    });
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+    bool found = false;
+    for (const Kernels* kernels : instruction_sets()) {
+        if (kernels == &PORTABLE) continue;
+        found |= arguments[1] && kernels->name == std::string(arguments[1]);
+        for (int format = F32 + 1; format < FORMATS; ++format) check_format(*kernels, format);
+        for (Size width : {7, 64, 109}) check_floats(*kernels, width);
+        std::printf("%s: checked\n", kernels->name);
+    }
+    if (!found) std::printf("the instruction set that was asked for is missing\n");
+    return failures || !found;
+}
