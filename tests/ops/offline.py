@@ -25,7 +25,7 @@ from sfumato.engine.runner import Runner
 from sfumato.evals.synthetic import real_shape
 from sfumato.model import build
 from sfumato.ops import Routes
-from sfumato.ops.triton import products
+from sfumato.ops.triton import layout, products
 from sfumato.ops.triton.backend import TritonOps
 from sfumato.ops.triton.card import Card
 from sfumato.quant import FORMATS, FP8, MIXES, Blocks, Scaled, concatenate, format_in_mix, recipe_named
@@ -63,6 +63,7 @@ class AbsentCard(Card):
 
 
 def absent_ops(capability):
+    layout._SLICE = 1 << 40  # these weights take no memory, and each slice would take time
     triton.runtime.driver.set_active(AbsentDriver(capability))
     return TritonOps(AbsentCard(META, capability, *CARDS[capability]), torch.bfloat16, 1e-6)
 
@@ -104,8 +105,8 @@ def run_passes(ops, name):
     model = build(config, ops, source, recipe)
     runner = Runner(model, 8192, 4096)
     sequence = runner.cache.open()
-    runner.encode(sequence, [0] * 4096)
-    runner.encode(sequence, [0] * config.canvas)
+    runner.prefill(sequence, [0] * 4096)
+    runner.prefill(sequence, [0] * config.canvas)
     noise = Noise(0, 0, config, SamplerConfig(), META)
     runner.step(runner.place(sequence, config.canvas), blank_canvas(model, noise.start), noise.at(0))
 
