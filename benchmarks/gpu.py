@@ -81,7 +81,7 @@ class Stage:
 
         def ours(ops: Ops) -> tuple[Runner, torch.Tensor]:
             runner = Runner(synthetic_model(config, ops, self.recipe), self.prompt)
-            runner.encode(runner.cache.open(), prompt.tolist())
+            runner.prefill(runner.cache.open(), prompt.tolist())
             return runner, runner.logits(runner.cache.sequences[0], canvas.tolist(), previous)
 
         def theirs(dtype: torch.dtype) -> torch.Tensor:
@@ -117,7 +117,7 @@ class Stage:
                 eager = runner._step_pass(*placement, *canvas, *noise.at(step))
                 canvas, outcome = runner.step(placement, canvas, noise.at(step))
                 results += map(torch.equal, eager, (*canvas, *outcome))
-            runner.encode(sequence, canvas.best[0].tolist())
+            runner.prefill(sequence, canvas.best[0].tolist())
         return all(results)
 
     def time(self) -> Iterator[Row]:

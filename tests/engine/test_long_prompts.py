@@ -82,7 +82,7 @@ def test_only_the_global_layers_cache_grows_with_the_prompt(tiny, backend, monke
         sequence = runner.cache.open()
         with Largest() as watch:
             for _ in range(length // 64):
-                runner.encode(sequence, list(range(64)))
+                runner.prefill(sequence, list(range(64)))
             runner.logits(sequence, ids(8), None)
         largest.append(watch.bytes)
         pools.append([layer.nbytes for layer in runner.cache.storage])

@@ -33,7 +33,7 @@ def source(slot):
 def logits(model):
     runner = Runner(model, 64)
     sequence = runner.cache.open()
-    runner.encode(sequence, list(range(20)))
+    runner.prefill(sequence, list(range(20)))
     return runner.logits(sequence, list(range(8)), None)
 
 

@@ -39,21 +39,29 @@ class Runner:
         self.cache = Cache(model.config, context, self.chunk, self.device, model.ops.cache_dtype)
         self.runs_ahead = graphs = model.ops.capturable
         self._step: Pass = Graphed(self._step_pass) if graphs else self._step_pass
-        self._commit: Pass | None = Graphed(self._encode_pass) if graphs else None
+        self._commit: Pass | None = Graphed(self._prefill_pass) if graphs else None
 
     @torch.no_grad()
-    def encode(self, sequence: Sequence, ids: list[int]) -> Tensor:
-        """Add at most a chunk of tokens to the cache. Returns their final hidden states; the head does not run."""
-        run: Pass = self._encode_pass
+    def prefill(self, sequence: Sequence, ids: list[int]) -> None:
+        """Add at most a chunk of tokens to the cache."""
+        run: Pass = self._prefill_pass
         padded, canvas = ids, self.model.config.canvas
         if self._commit and len(ids) <= canvas:
             # Short prompts share the commit's graph. The pass is causal, so no real token sees the padding.
             run, padded = self._commit, ids + [0] * (canvas - len(ids))
         placement = self.place(sequence, len(padded))
         with self.on_device():
-            (hidden,) = run(torch.tensor([padded], device=self.device), *placement)
+            run(torch.tensor([padded], device=self.device), *placement)
         sequence.ids += ids
-        return hidden[: len(ids)]
+
+    @torch.no_grad()
+    def encode(self, sequence: Sequence, ids: list[int]) -> Tensor:
+        """As `prefill`, and also gives the tokens' final hidden states."""
+        placement, tokens = self.place(sequence, len(ids)), torch.tensor([ids], device=self.device)
+        with self.on_device():
+            hidden = self.model.encode(tokens, placement.lengths, self.cache.past(placement, causal=True))
+        sequence.ids += ids
+        return hidden
 
     def place(self, sequence: Sequence, tokens: int) -> Placement:
         self.cache.reserve(sequence, tokens)
@@ -88,8 +96,9 @@ class Runner:
 
     # The two passes, as functions of tensors alone, which is what a CUDA graph can hold.
 
-    def _encode_pass(self, ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        return (self.model.encode(ids, lengths, self.cache.past(Placement(tables, lengths), causal=True)),)
+    def _prefill_pass(self, ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
+        self.model.prefill(ids, lengths, self.cache.past(Placement(tables, lengths), causal=True))
+        return ()
 
     def _step_pass(self, tables: Tensor, lengths: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         past = self.cache.past(Placement(tables, lengths), causal=False)

@@ -135,7 +135,7 @@ class Scheduler:
         for start in range(len(sequence.ids), end or len(ids), self.runner.chunk):
             if cancelled.is_set():
                 raise _Cancelled
-            self.runner.encode(sequence, ids[start : start + self.runner.chunk])
+            self.runner.prefill(sequence, ids[start : start + self.runner.chunk])
 
     @contextmanager
     def _turn(self, job: _Job) -> Iterator[None]:

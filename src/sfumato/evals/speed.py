@@ -63,7 +63,7 @@ class Bench:
         runner.cache.rewind(sequence, 0)
         start = time.perf_counter()
         for first in range(0, len(self.prompt), runner.chunk):
-            runner.encode(sequence, self.prompt[first : first + runner.chunk])
+            runner.prefill(sequence, self.prompt[first : first + runner.chunk])
         runner.wait()
         return time.perf_counter() - start
 
@@ -83,7 +83,7 @@ class Bench:
     def commit(self) -> float:
         runner, sequence = self.scheduler.runner, self._sequence()
         start = time.perf_counter()
-        runner.encode(sequence, [0] * self.model.config.canvas)
+        runner.prefill(sequence, [0] * self.model.config.canvas)
         runner.wait()
         seconds = time.perf_counter() - start
         runner.cache.rewind(sequence, len(self.prompt))

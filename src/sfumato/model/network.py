@@ -11,10 +11,13 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from sfumato.cache import PagedPast
 from sfumato.config import AttentionConfig, ModelConfig
 from sfumato.ops import Heads, Operand, Ops, Reader
 from sfumato.ops.reference import rms_norm
 from sfumato.quant import Weight
+
+Turns = dict[AttentionConfig, tuple[Tensor, Tensor]]  # RoPE's cosines and sines, for each kind of layer
 
 
 class Past(Protocol):
@@ -54,12 +57,15 @@ class Layer(nn.Module):
         self.merged_out = _parameter(hidden)
         self.encoder_scalar, self.decoder_scalar = _parameter(1), _parameter(1)
 
+    def heads(self, turns: Turns) -> Heads:
+        kind = self.attention
+        return Heads(kind.heads, kind.kv_heads, self.query_gain, self.key_gain, *turns[kind])
+
     def forward(
-        self, ops: Ops, x: Tensor, normed: Operand, turn: tuple[Tensor, Tensor], past: Past, causal: bool, after: Reader
+        self, ops: Ops, x: Tensor, normed: Operand, turns: Turns, past: Past, causal: bool, after: Reader
     ) -> tuple[Tensor, Operand]:
         """The stream `x` [R, H] travels with its norm, because the op that ends a layer also norms it for `after`."""
-        heads = Heads(self.attention.heads, self.attention.kv_heads, self.query_gain, self.key_gain, *turn)
-        mixed = past.attend(ops, ops.linear(normed, self.qkv), heads, self.output)
+        mixed = past.attend(ops, ops.linear(normed, self.qkv), self.heads(turns), self.output)
 
         readers = (
             Reader(self.mlp_in, self.mlp_gate_up),
@@ -107,7 +113,13 @@ class Model(nn.Module):
 
     def encode(self, ids: Tensor, starts: Tensor, past: Sequence[Past]) -> Tensor:
         """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""
-        return self._stack(self._embed(ids), starts, past, causal=True)
+        return _plain(self._stack(self._embed(ids), self._turns(ids, starts), past, causal=True))
+
+    def prefill(self, ids: Tensor, starts: Tensor, past: Sequence[PagedPast]) -> None:
+        """As `encode`, for the keys and values alone. So the last layer need go no further than to store its own."""
+        turns, last = self._turns(ids, starts), self._layers[-1]
+        normed = self._stack(self._embed(ids), turns, past[:-1], causal=True)
+        self.ops.store(self.ops.linear(normed, last.qkv), last.heads(turns), past[-1].pages)
 
     def denoise(self, ids: Tensor, expected: Tensor, starts: Tensor, past: Sequence[Past]) -> Tensor:
         """A canvas [B, C] -> final hidden states [R, H].
@@ -117,7 +129,7 @@ class Model(nn.Module):
         reader = Reader(self.conditioning_in, self.conditioning_gate_up)
         normed = self.ops.norm(expected * self.embedding_scale, reader)
         x = self._embed(ids) + self.ops.mlp(normed, self.conditioning_gate_up, self.conditioning_down)
-        return self._stack(rms_norm(x, self.config.eps), starts, past, causal=False)
+        return _plain(self._stack(rms_norm(x, self.config.eps), self._turns(ids, starts), past, causal=False))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.embedding, self.config.soft_cap)
@@ -125,19 +137,28 @@ class Model(nn.Module):
     def _embed(self, ids: Tensor) -> Tensor:
         return self.ops.embed(ids.flatten(), self.embedding) * self.embedding_scale
 
-    def _stack(self, x: Tensor, starts: Tensor, past: Sequence[Past], causal: bool) -> Tensor:
-        positions = (starts[:, None] + torch.arange(len(x) // len(starts), device=x.device)).view(-1, 1).float()
+    def _turns(self, ids: Tensor, starts: Tensor) -> Turns:
+        positions = (starts[:, None] + torch.arange(ids.shape[1], device=ids.device)).view(-1, 1).float()
         angles = {kind: positions * frequencies for kind, frequencies in self.frequencies.items()}
-        turns = {kind: (angle.cos(), angle.sin()) for kind, angle in angles.items()}
+        return {kind: (angle.cos(), angle.sin()) for kind, angle in angles.items()}
 
-        layers = [layer for layer in self.layers if isinstance(layer, Layer)]
-        first, *readers = (Reader(layer.attention_in, layer.qkv) for layer in layers)
+    def _stack(self, x: Tensor, turns: Turns, past: Sequence[Past], causal: bool) -> Operand:
+        """Runs as many layers as have a past, and gives the stream normed for whatever reads it next."""
+        first, *readers = (Reader(layer.attention_in, layer.qkv) for layer in self._layers)
         readers.append(Reader(self.final_gain, self.embedding))
         normed = self.ops.norm(x, first)
-        for layer, own_past, after in zip(layers, past, readers, strict=True):
-            x, normed = layer(self.ops, x, normed, turns[layer.attention], own_past, causal, after)
-        assert isinstance(normed, Tensor)  # the embedding is never FP8
+        for layer, own_past, after in zip(self._layers, past, readers, strict=False):
+            x, normed = layer(self.ops, x, normed, turns, own_past, causal, after)
         return normed
+
+    @property
+    def _layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+
+def _plain(hidden: Operand) -> Tensor:
+    assert isinstance(hidden, Tensor)  # the embedding, which reads it, is never FP8
+    return hidden
 
 
 def _frequencies(kind: AttentionConfig) -> Tensor:
