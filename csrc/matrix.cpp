@@ -33,7 +33,9 @@ void interleave(const Machine& machine, const Matrix& shape, const Byte* blocks,
     const Size count = shape.width / format.values, group_bytes = GROUP * count * format.bytes;
     machine.for_rows(pieces(shape.rows, GROUP), 8 * GROUP * shape.width, [&](Size group) {
         const Size lanes = std::min(GROUP, shape.rows - group * GROUP);
-        format.interleave(blocks + group * group_bytes, lanes, count, out + group * group_bytes);
+        const Byte* const rows = blocks + group * group_bytes;
+        const std::vector<Byte> copy(rows, rows + lanes * count * format.bytes);
+        format.interleave(copy.data(), lanes, count, out + group * group_bytes);
     });
 }
 

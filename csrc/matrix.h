@@ -29,6 +29,7 @@ struct Matrix {
 };
 
 // Lays out a packed matrix's blocks, as files hold them, in bricks. The last group is padded with zeros.
+// `out` may be `blocks`, if there is nothing to pad.
 void interleave(const Machine& machine, const Matrix& shape, const Byte* blocks, Byte* out);
 
 // Rows of activations, rounded once however many tasks and experts go on to read them.

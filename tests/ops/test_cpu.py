@@ -88,6 +88,14 @@ def test_interleaving_loses_nothing(ops, format, shape):
         ours.unpack(torch.tensor([shape[0]]))
 
 
+@pytest.mark.parametrize(("rows", "reused"), [(32, True), (33, False)])
+def test_an_adopted_weight_keeps_its_memory(ops, rows, reused):
+    blocks = matrix("q6_k", 3, rows, 512)
+    copied, adopted = ops.prepare(blocks, "experts"), ops.adopt(blocks, "experts")
+    assert torch.equal(adopted.bricks, copied.bricks)
+    assert (adopted.bricks.data_ptr() == blocks.data.data_ptr()) == reused
+
+
 # Products
 
 

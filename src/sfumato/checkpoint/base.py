@@ -30,7 +30,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str) -> Weight:
-        """On the CPU, packed as it is stored, and free of NaN and infinity."""
+        """On the CPU, packed as it is stored, free of NaN and infinity, and the caller's to keep or change."""
 
     @abstractmethod
     def tokenizer(self) -> tokenizers.Tokenizer | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sfumato.checkpoint.shards import DTYPES, FLOATS, Entry
 from sfumato.errors import CheckpointError
-from sfumato.quant import FORMATS, FP8, Blocks, Scaled, Weight, is_finite
+from sfumato.quant import FORMATS, FP8, Blocks, Scaled, Weight, allocate, is_finite
 
 _SLICE = 4 << 20  # bytes read at a time
 _RUN = 1 << 17  # bytes reordered at a time, so that the temporaries stay in the cache
@@ -67,7 +67,7 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
     """Pieces of one layout and shape, one above the other. Each is read straight into its place."""
     first, layout = pieces[0], pieces[0].layout
     if layout is None or layout is ROW_FP8:
-        values = _empty(shape, DTYPES[first.codes.dtype])
+        values = allocate(shape, DTYPES[first.codes.dtype])
         for piece, place in zip(pieces, values.view(len(pieces), -1), strict=True):
             _finite(piece.codes, piece.codes.fill(place))
         if layout is None:
@@ -76,7 +76,7 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
         return Scaled(values, torch.cat(scales).view(*shape[:-1], 1))
 
     block = FORMATS[layout.format]
-    data = _empty((*shape[:-1], shape[-1] // block.values, block.bytes), torch.uint8)
+    data = allocate((*shape[:-1], shape[-1] // block.values, block.bytes), torch.uint8)
     for piece, place in zip(pieces, data.view(len(pieces), first.rows, -1), strict=True):
         for start, rows in _slices(place):
             _fill_blocks(
@@ -86,11 +86,6 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
         return Blocks(layout.format, data)
     factors = torch.cat([_factor(piece.factor, layout) for piece in pieces if piece.factor])
     return Blocks(layout.format, data, factors.repeat_interleave(first.rows).view(*shape[:-1], 1))
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """NumPy asks for huge pages, where torch does not. Small ones cost more to touch than the reading does."""
-    return torch.from_numpy(np.empty(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def _slices(rows: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -14,7 +14,7 @@ from sfumato.checkpoint import Stored
 from sfumato.config import ModelConfig
 from sfumato.model import slots
 from sfumato.ops.random import SIBLINGS, random_embedding
-from sfumato.quant import FORMATS, MIXES, RECIPES, Blocks, format_in_mix
+from sfumato.quant import FORMATS, MIXES, RECIPES, Blocks, allocate, format_in_mix
 
 GGUF_MIXES = (*MIXES, "q4_0", "q8_0")
 _POOL = 4096
@@ -43,7 +43,9 @@ def random_blocks(name: str, shape: tuple[int, ...], format: str) -> Blocks:
         drawn = np.concatenate([families + sibling * _POOL for sibling in range(SIBLINGS)])[: shape[0]]
     else:
         drawn = rng.integers(_POOL, size=(*shape[:-1], count), dtype=np.int32)
-    return Blocks(format, torch.from_numpy(_pool(format, shape[-1], embedding).take(drawn, axis=0)))
+    data = allocate((*drawn.shape, FORMATS[format].bytes))
+    _pool(format, shape[-1], embedding).take(drawn, axis=0, out=data.numpy(), mode="clip")  # which needs no buffer
+    return Blocks(format, data)
 
 
 @functools.cache

@@ -87,7 +87,7 @@ def build(
     hosted: Collection[int] = (),
     progress: Progress | None = None,
 ) -> Model:
-    """A frozen model with the weights that `source` gives. They are packed one by one, never all held unpacked.
+    """A frozen model that takes over the weights that `source` gives. They are packed one by one, never all at once.
 
     The experts of the `hosted` layers stay in host memory. `progress` counts values.
     """
@@ -128,7 +128,7 @@ def _ready(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weigh
         weight = unpack(weight, ops.dtype)
     elif isinstance(weight, Tensor):
         weight = Blocks.viewing(weight) if format == format_of(weight) else pack(weight, format)
-    return weight if role is None else ops.prepare(weight, role)
+    return weight if role is None else ops.adopt(weight, role)
 
 
 def load_model(

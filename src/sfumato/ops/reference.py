@@ -29,8 +29,12 @@ class Ops:
         self.fallbacks: list[str] = []  # ops whose kernel was replaced by its twin here
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
-        """Called once for each matrix at load, which lets a back end lay it out for its kernels."""
+        """Lets a back end lay a matrix out for its kernels, once."""
         return weight
+
+    def adopt(self, weight: Weight, role: Role) -> Weight:
+        """`prepare`, for a weight that the caller is done with."""
+        return self.prepare(weight, role)
 
     def both(self, first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
         """Run two independent pieces of work. A GPU runs them side by side."""

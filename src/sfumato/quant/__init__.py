@@ -2,6 +2,7 @@
 
 from sfumato.quant.decode import FP8
 from sfumato.quant.formats import FORMATS, bytes_a_value
+from sfumato.quant.memory import CACHE_LINE, allocate
 from sfumato.quant.mixes import MIXES, format_in_mix
 from sfumato.quant.packed import Index, Packed, Weight, unpack
 from sfumato.quant.recipes import RECIPES, Recipe, Role, recipe_named
@@ -20,6 +21,7 @@ from sfumato.quant.weights import (
 )
 
 __all__ = [
+    "CACHE_LINE",
     "FORMATS",
     "FP8",
     "FP8_MAX",
@@ -33,6 +35,7 @@ __all__ = [
     "Role",
     "Scaled",
     "Weight",
+    "allocate",
     "bytes_a_value",
     "concatenate",
     "format_in_mix",

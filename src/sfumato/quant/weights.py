@@ -11,6 +11,7 @@ from sfumato.errors import OptionError
 from sfumato.quant.decode import FP8
 from sfumato.quant.encode import inverse
 from sfumato.quant.formats import FORMATS
+from sfumato.quant.memory import allocate
 from sfumato.quant.packed import Index, Packed, Weight, unpack
 
 FP8_MAX = 448.0
@@ -102,7 +103,8 @@ def pack(weight: Tensor, format: str) -> Packed:
     if format == "nvfp4":  # one for each matrix, which puts its largest value at the top of both FP4 and FP8
         top = torch.maximum(weight.amax((-1, -2), keepdim=True), -weight.amin((-1, -2), keepdim=True)).float()
         factors = (top / (6 * FP8_MAX)).expand(*outer, 1).contiguous()
-    data = torch.empty(weight.shape[:-1].numel(), width // block, size, dtype=torch.uint8, device=weight.device)
+    shape = weight.shape[:-1].numel(), width // block, size
+    data = allocate(shape) if weight.is_cpu else weight.new_empty(shape, dtype=torch.uint8)
     start = 0
     for rows in slices:
         here, start = slice(start, start + len(rows)), start + len(rows)

@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 import torch
 
@@ -16,7 +15,7 @@ from sfumato.checkpoint.gguf.settings import check_architecture, config_from_key
 from sfumato.checkpoint.gguf.vocabulary import stop_ids_from_keys, tokenizer_from_keys
 from sfumato.config import check_integer
 from sfumato.errors import CheckpointError, OptionError
-from sfumato.quant import FORMATS, Blocks, Weight, is_finite, unpack
+from sfumato.quant import FORMATS, Blocks, Weight, allocate, is_finite, unpack
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _PART = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -52,12 +51,11 @@ class GgufFile(Checkpoint):
         # Copied rather than mapped: touching a mapping of a file that has since shrunk would kill the process.
         path, (shape, code, offset) = self._entries[gguf_name(name)]
         format = TYPES[code]
-        data = np.empty(size_of(shape, format), np.uint8)  # NumPy asks for huge pages, where torch does not
+        flat = allocate((size_of(shape, format),))
         with blamed(path), path.open("rb") as file:
             file.seek(offset)
-            if file.readinto(data.data) < data.size or _version(os.fstat(file.fileno())) != self.files[path]:
+            if file.readinto(flat.numpy().data) < len(flat) or _version(os.fstat(file.fileno())) != self.files[path]:
                 raise OptionError("the file changed while it was being read")
-        flat = torch.from_numpy(data)
         weight: Weight
         if format in _DTYPES:
             weight = flat.view(_DTYPES[format]).view(shape)

@@ -1,17 +1,13 @@
 """Block-quantised weights in the order that the kernels read them; `csrc/kernels/layout.h` describes it."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sfumato.ops.cpu.extension import array, machine, native
-from sfumato.quant import Blocks, Index, Packed
-
-_CACHE_LINE = 64
+from sfumato.quant import CACHE_LINE, Blocks, Index, Packed, allocate
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +18,13 @@ class Interleaved(Packed):
     factors: Tensor | None
 
     @classmethod
-    def from_blocks(cls, weight: Blocks) -> Self:
+    def from_blocks(cls, weight: Blocks, in_place: bool = False) -> Self:
+        """`in_place` may spoil `weight`. Being handed new memory by the system takes longer than all the rest."""
         blocks = weight.data.reshape(-1, *weight.data.shape[-3:])
         matrices, rows, count, block_bytes = blocks.shape
         shape = matrices, -(-rows // native.GROUP), count, native.GROUP * block_bytes
-        result = cls(weight.format, _allocate(math.prod(shape)).view(shape), weight.shape, weight.factors)
+        in_place &= rows % native.GROUP == 0 and blocks.is_contiguous() and blocks.data_ptr() % CACHE_LINE == 0
+        result = cls(weight.format, blocks.view(shape) if in_place else allocate(shape), weight.shape, weight.factors)
         machine(native.INSTRUCTION_SETS[0]).interleave(array(blocks), result.stack())
         return result
 
@@ -48,9 +46,3 @@ class Interleaved(Packed):
         decoded = out.view(-1, self.size[-1]).numpy()
         machine(native.INSTRUCTION_SETS[0]).decode(self.stack(), array(rows.flatten()), decoded)
         return out
-
-
-def _allocate(size: int) -> Tensor:
-    """NumPy asks for huge pages, where torch does not, and every step reads through gigabytes of these."""
-    memory = torch.from_numpy(np.empty(size + _CACHE_LINE, np.uint8))
-    return memory[-memory.data_ptr() % _CACHE_LINE :][:size]

@@ -45,13 +45,16 @@ class CpuOps(Ops):
             message = "running the portable CPU kernels, several times slower than those for AVX2 or Arm dot products"
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
-    def prepare(self, weight: Weight, role: Role) -> Weight:
+    def prepare(self, weight: Weight, role: Role, in_place: bool = False) -> Weight:
         if isinstance(weight, Tensor):
             # A file may leave a tensor at any address, and loads that straddle cache lines are slow.
             return weight.contiguous() if weight.data_ptr() % 32 == 0 else weight.clone().contiguous()
         if isinstance(weight, Blocks) and weight.format not in ("bf16", "f16"):
-            return Interleaved.from_blocks(weight)
+            return Interleaved.from_blocks(weight, in_place)
         return weight
+
+    def adopt(self, weight: Weight, role: Role) -> Weight:
+        return self.prepare(weight, role, in_place=role != "dense")  # stacked matrices are small, and not in huge pages
 
     @property
     def _machine(self) -> "native.Machine":
