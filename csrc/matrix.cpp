@@ -13,7 +13,7 @@ void Matrix::read(const Kernels& kernels, const Size* chosen, Size count, Size f
         float* const to = scratch + i * columns;
         end = i + 1;
         if (packed()) {
-            while (end < count && chosen[end] / GROUP == chosen[i] / GROUP) ++end;
+            while (end < std::min(count, i + GROUP) && chosen[end] / GROUP == chosen[i] / GROUP) ++end;
             const Size brick = (chosen[i] / GROUP * width + first) / own.values;
             own.decode(data + brick * GROUP * own.bytes, columns / own.values, chosen + i, end - i, to);
         } else if (format != F32) {

@@ -20,6 +20,7 @@ template <class Format>
 void decode(const Byte* brick, Size blocks, const Size* rows, Size count, float* out) {
     constexpr int VALUES = Format::VALUES, RUN = Format::RUN, WORDS = Format::SPAN / WORD, RUNS = Format::SPAN / RUN;
     for (Size b = 0; b < blocks; ++b, brick += GROUP * Format::BYTES) {
+        for (int line = 0; line < Shape<Format>::BRICK; line += 64) prefetch(brick + Shape<Format>::BRICK + line);
         alignas(64) Byte words[VALUES / WORD][GROUP * WORD];
         alignas(64) float scales[VALUES / RUN][GROUP], offsets[VALUES / RUN][GROUP];
         for (unsigned span = 0; span < VALUES / Format::SPAN; ++span)
@@ -34,15 +35,20 @@ void decode(const Byte* brick, Size blocks, const Size* rows, Size count, float*
                     store(scales[span * RUNS + run] + first, scale), store(offsets[span * RUNS + run] + first, offset);
                 }
             }
+        // All rows' codes are gathered before any is read, or each wide load would wait for several narrow stores.
+        alignas(64) Byte codes[GROUP][VALUES];
         for (Size r = 0; r < count; ++r) {
-            const Size lane = rows[r] % GROUP;
-            alignas(64) Byte codes[VALUES];
-            for (int j = 0; j < VALUES / WORD; ++j) memcpy(codes + j * WORD, words[j] + lane * WORD, WORD);
-            for (int i = 0; i < VALUES; i += LANES) {
-                const Vec centred = to_float(load_bytes(codes + i)) - splat(Format::CENTRE + Format::ZERO);
-                const Vec value = mul_add(centred, splat(scales[i / RUN][lane]), splat(offsets[i / RUN][lane]));
-                store(out + (r * blocks + b) * VALUES + i, value);
-            }
+            const Byte* const own = words[0] + rows[r] % GROUP * WORD;
+            UNROLL for (int j = 0; j < VALUES / WORD; ++j) memcpy(codes[r] + j * WORD, own + j * GROUP * WORD, WORD);
         }
+        for (Size r = 0; r < count; ++r)
+            for (int run = 0; run < VALUES / RUN; ++run) {
+                const Vec scale = splat(scales[run][rows[r] % GROUP]), offset = splat(offsets[run][rows[r] % GROUP]);
+                UNROLL for (int i = 0; i < RUN; i += LANES) {
+                    const Vec code = to_float(load_bytes(codes[r] + run * RUN + i));
+                    const Vec value = mul_add(code - splat(Format::CENTRE + Format::ZERO), scale, offset);
+                    store(out + (r * blocks + b) * VALUES + run * RUN + i, value);
+                }
+            }
     }
 }

@@ -39,7 +39,7 @@ struct FormatKernels {
     // out[r][n] = x[r] . matrix[first + n], where x is as `gather` leaves it.
     void (*product)(const Byte* x, Size rows, Size blocks, const Byte* matrix, Size first, Size count, float* out,
                     Size out_stride);
-    // The values of some rows of one group, [count][blocks * values]. Only a row's place in the group is looked at.
+    // The values of up to GROUP rows of one group, [count][blocks * values]. Only a row's place in it is looked at.
     void (*decode)(const Byte* bricks, Size blocks, const Size* rows, Size count, float* out);
 };
 
