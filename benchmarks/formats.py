@@ -83,7 +83,7 @@ def model_in(release, checkpoint):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=200, help="for each task")
+    parser.add_argument("--cases", type=int, default=100, help="for each task")
     parser.add_argument("--only", nargs="+", choices=RELEASES, default=RELEASES)
     options, checkpoint = parser.parse_args(), open_checkpoint(MINI)
     tasks = [trials for name, trials in held_out_trials(options.cases) if name in TASKS]

@@ -11,7 +11,9 @@ LEFT, BAR, PITCH = 16, 470, 68
 
 def main():
     rows = ROW.findall((DOCS / "performance.md").read_text())
-    parts = [f'<text x="{LEFT}" y="26" font-size="15" font-weight="600">Seconds on two CPU cores. Shorter is better.</text>']
+    parts = [
+        f'<text x="{LEFT}" y="26" font-size="15" font-weight="600">Seconds on two CPU cores. Shorter is better.</text>'
+    ]
     for n, (what, other, ours, theirs, ratio) in enumerate(rows):
         top = 56 + n * PITCH
         parts.append(f'<text x="{LEFT}" y="{top}" font-weight="600">{escape(what)}: {ratio} times faster</text>')
