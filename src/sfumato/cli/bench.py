@@ -87,7 +87,7 @@ def _random(chosen: options.ModelOptions, layers: int | None, prompt_tokens: int
     if name not in (names := (*RECIPES, *MIXES, "none")):
         raise OptionError(f"quantize must be one of {', '.join(names)}, not {chosen.quantize!r:.40}")
     recipe = None if name in ("none", *MIXES) else name
-    loader = Loader(**dataclasses.asdict(chosen) | {"quantize": recipe})
+    loader = Loader(**dataclasses.asdict(dataclasses.replace(chosen, quantize=recipe)))
     gpu = loader.device.type != "cpu"
     packing = name if name in (MIXES if gpu else pools.GGUF_MIXES) else loader.recipe
     config, length = synthetic.real_shape(layers or (30 if gpu else 6)), prompt_tokens or (4096 if gpu else 256)
