@@ -67,11 +67,13 @@ def model_in(release, checkpoint):
 
     def part(name, role):
         values = tensors[name] if tensors else unpack(checkpoint.read(name), torch.float32)
+        if role is None:
+            return values
         if tensors:
             format = format_in_mix(release, config, name, values.shape[-1])
         else:
             format = next(format for word, format in release.items() if word in name)
-        return pack(values, format) if role and format else values
+        return pack(values, format) if format else values
 
     quantised = release not in (RELEASES["float32"], RELEASES["bf16"])
     ops = CpuOps(torch.device("cpu"), torch.float32, config.eps, half_cache=quantised)
