@@ -3,7 +3,6 @@
 import math
 import platform
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
@@ -11,15 +10,14 @@ from typing import Any
 import torch
 
 import sfumato
-from sfumato.checkpoint import Stored, is_mini
+from sfumato.checkpoint import is_mini
 from sfumato.config import AttentionConfig, ModelConfig
 from sfumato.engine.loader import Loader
 from sfumato.engine.memory import Footprint
 from sfumato.errors import FallbackWarning, OptionError, SfumatoError
-from sfumato.model import slots
+from sfumato.evals.synthetic import synthetic_footprint
 from sfumato.ops import Formats, Ops, choose_ops
 from sfumato.ops.cases import cases_for, run_case
-from sfumato.quant import RECIPES, Role, format_in_mix
 
 # Rows of 256 take every block format.
 SMALL = ModelConfig(
@@ -96,21 +94,8 @@ def _identify(loader: Loader) -> tuple[str, ModelConfig, Footprint]:
 
 
 def _real_releases(dtype: torch.dtype) -> dict[str, Footprint]:
-    config = ModelConfig()
-
-    def release(format_of: Callable[[Role, str, int], str]) -> Footprint:
-        tensors = {
-            name: Stored(shape, format_of(slot.role, name, shape[-1]) if slot.role else "f32")
-            for slot in slots(config)
-            for name, shape in slot.parts.items()
-        }
-        return Footprint.of(config, dtype, {}, tensors)
-
-    return {
-        "Q4_K_M": release(lambda _, name, width: format_in_mix("q4_k_m", config, name, width)),
-        "Q8_0": release(lambda *_: "q8_0"),
-        "from `sfumato quantize`": release(lambda role, *_: RECIPES["q4_0"][role]),
-    }
+    mixes = {"Q4_K_M": "q4_k_m", "Q8_0": "q8_0", "from `sfumato quantize`": "q4_0"}
+    return {label: synthetic_footprint(ModelConfig(), dtype, mix) for label, mix in mixes.items()}
 
 
 def _planned(loader: Loader, ops: Ops, name: str, config: ModelConfig, footprint: Footprint) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sfumato.cli.options import Device
-from sfumato.cli.terminal import complain, harmless
+from sfumato.cli.terminal import complain, file_size, harmless
 from sfumato.config import ModelConfig
 from sfumato.errors import OptionError
 
@@ -117,7 +117,8 @@ def _describe(download: "Download", device: "torch.device") -> None:
     else:
         _say("\n".join(plan.lines()))
     if download.missing:
-        _say(f"To download: {_size(download.missing)} of {_size(download.size)}. If it is cut short, run this again.")
+        sizes = f"{file_size(download.missing)} of {file_size(download.size)}"
+        _say(f"To download: {sizes}. If it is cut short, run this again.")
 
 
 def _confirmed() -> bool:
@@ -127,10 +128,6 @@ def _confirmed() -> bool:
         return input("Download it? [Y/n] ").strip().lower() in ("", "y", "yes")
     except EOFError:
         return False
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def _say(text: str) -> None:

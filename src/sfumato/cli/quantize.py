@@ -14,7 +14,7 @@ import typer
 
 from sfumato.cli import options
 from sfumato.cli.meter import Meter
-from sfumato.cli.terminal import harmless
+from sfumato.cli.terminal import file_size, harmless
 from sfumato.errors import OptionError
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def quantize(
         print(json.dumps({"path": str(path), "bytes": size, "tensors": [one._asdict() for one in done]}))
         return
     bits = 8 * sum(one.bytes for one in done) / sum(math.prod(one.shape) for one in done)
-    print(harmless(f"Wrote {path}: {_size(size)}, {bits:.2f} bits a weight."))
+    print(harmless(f"Wrote {path}: {file_size(size)}, {bits:.2f} bits a weight."))
     print(f"The largest error is {worst.error:.2%}, in {worst.name}." if worst.error else "No value changed.")
 
 
@@ -104,10 +104,6 @@ def _plan(config: "ModelConfig", recipe: str) -> dict[str, tuple[str, int]]:
 def _line(one: "Rounding") -> str:
     shape = "x".join(map(str, one.shape))
     return f"{one.name:32}{shape:>14}  {one.source.upper():>7} -> {one.format.upper():5} error {one.error:6.2%}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 @contextmanager

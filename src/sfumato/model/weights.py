@@ -14,6 +14,7 @@ from sfumato.errors import CheckpointError
 from sfumato.model.hosted import HostedExperts
 from sfumato.model.network import Model
 from sfumato.ops import Ops
+from sfumato.ops.formats import UNPACKED
 from sfumato.quant import FORMATS, Blocks, Mixed, Recipe, Role, Weight, concatenate, format_of, moved, pack, unpack
 
 Progress = Callable[[int, int], None]  # takes how much is done, and how much there is
@@ -111,7 +112,7 @@ def held_format(stored: str, width: int, role: Role | None, dtype: torch.dtype, 
     """
     if role is None:
         return None
-    if stored not in ("bf16", "f16", "f32", "f64"):
+    if stored not in UNPACKED:
         return stored
     if role in recipe:
         return recipe[role]

@@ -14,7 +14,7 @@ _FOR_SHORT_ROWS = ("q5_0", "q5_1", "q8_0")  # what llama.cpp uses where a K form
 def named(formats: Formats, role: Role | None) -> list[str]:
     """The smallest first."""
     names = formats.get(role, ())
-    return sorted({names} if isinstance(names, str) else set(names), key=lambda name: (_size(name), name))
+    return sorted({names} if isinstance(names, str) else set(names), key=lambda name: (bytes_a_value(name), name))
 
 
 def any_quantised(formats: Formats) -> bool:
@@ -31,7 +31,3 @@ def occurring(formats: Formats, role: Role, width: int, down: bool = False) -> l
     if role != "embedding" and not down and any(block_of(name) == 256 for name in fitting):
         return [name for name in fitting if name not in _FOR_SHORT_ROWS]
     return fitting
-
-
-def _size(format: str) -> float:
-    return 8 if format == "f64" else bytes_a_value(format)

@@ -14,8 +14,6 @@ from sfumato.model import held_format, slots
 from sfumato.ops.formats import any_quantised
 from sfumato.quant import RECIPES, Recipe, Role, bytes_a_value, format_of
 
-_PLAIN_BYTES = {"bf16": 2, "f16": 2, "f32": 4, "f64": 8}
-
 
 @dataclass(frozen=True)
 class Footprint:
@@ -68,4 +66,4 @@ class Footprint:
 
 def _bytes(shape: tuple[int, ...], format: str) -> int:
     row_scales = 4 * math.prod(shape[:-1]) if format in ("fp8", "nvfp4") else 0
-    return math.ceil(math.prod(shape) * (_PLAIN_BYTES.get(format) or bytes_a_value(format))) + row_scales
+    return math.ceil(math.prod(shape) * bytes_a_value(format)) + row_scales
