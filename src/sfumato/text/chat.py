@@ -18,6 +18,7 @@ _SIGN = re.compile(f"([{''.join(MARKER_OF_SIGN)}])")
 _OPEN_MODEL_TURN = Marker.TURN.sign + MODEL_LABEL
 _OPEN_THOUGHT = Marker.CHANNEL.sign + THOUGHT_LABEL
 _CLOSE_TURN = Marker.TURN_END.sign + "\n"
+SCHEMA_NOTE = "Reply with JSON that follows this schema:"
 
 
 def prompt_ids(
@@ -39,6 +40,12 @@ def prompt_ids(
         elif run:
             ids += tokenizer.encode(run)
     return ids
+
+
+def empty_thought(tokenizer: Tokenizer) -> list[int]:
+    """How the released model opens a reply when it is not to think."""
+    opens, closes = (tokenizer.marker(marker.value) for marker in (Marker.CHANNEL, Marker.CHANNEL_END))
+    return [opens, *tokenizer.encode(THOUGHT_LABEL), closes]
 
 
 def _conversation(turns: list[Turn], think: bool, declarations: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from sfumato.config import ModelConfig
 from sfumato.errors import OptionError
 
 Array = TypeVar("Array")
-_PAD, _EOS = 0, 1
+_EOS = 1
 _MARGIN = 1e-4  # keeps the noise level off 0 and 1
 
 
@@ -23,12 +23,14 @@ class Objective:
     response_only: bool = False  # leave the prompt out of that loss
     balance_weight: float = 0.0  # of the loss that spreads tokens over the experts
     heavy_noise: float = 0.0  # the share of examples whose noise level is drawn from the top quarter only
+    shifted: float = 0.0  # the share whose canvas starts at any token of the reply, as a verified draft does
 
 
 class Example(NamedTuple):
     prompt: Sequence[int]
     reply: Sequence[int]  # with the marker that ends its turn
     task: int = 0  # losses are reported by task
+    pinned: Sequence[int] = ()  # positions in the reply that get no noise
 
     def least_length(self, canvas: int) -> int:
         """The tokens that its last canvas reads."""
@@ -38,7 +40,7 @@ class Example(NamedTuple):
 class Batch(NamedTuple, Generic[Array]):
     """Rows come in random order, and the first `conditioned(B)` of them get self-conditioning."""
 
-    tokens: Array  # [B, T]: the prompt, the clean reply, its fill, then padding
+    tokens: Array  # [B, T]: the prompt, the clean reply, then its fill
     scored: Array  # bool [B, T]: the positions whose next token counts in the causal loss
     starts: Array  # [B]: where the chosen canvas begins
     clean: Array  # [B, C]
@@ -61,18 +63,23 @@ def collate(
     rows, canvas = len(examples), config.canvas
     if rows < 2:
         raise OptionError("a batch needs two examples or more, since half of it is self-conditioned")
-    tokens, scored = np.full((rows, length + canvas), _PAD), np.zeros((rows, length), bool)
+    tokens, scored = np.full((rows, length + canvas), _EOS), np.zeros((rows, length), bool)
     starts, tasks = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+    free = np.ones(tokens.shape, bool)
     for row, example in zip(rng.permutation(rows), examples, strict=True):
         if not example.prompt or not example.reply or example.least_length(canvas) > length:
             raise OptionError(f"an example needs a prompt and a reply whose last canvas starts within {length} tokens")
         first, end = len(example.prompt), example.least_length(canvas) + canvas
-        tokens[row, :end] = _EOS
         tokens[row, : first + len(example.reply)] = [*example.prompt, *example.reply]
         scored[row, first - 1 if objective.response_only else 0 : min(end, length) - 1] = True
         starts[row], tasks[row] = first + canvas * rng.integers((end - first) // canvas), example.task
+        if objective.shifted and not example.pinned and rng.random() < objective.shifted:
+            starts[row] = rng.integers(first, min(length + 1, first + len(example.reply)))
+            free[row, starts[row]] = False
+        free[row, [first + position for position in example.pinned]] = False
 
-    clean = np.take_along_axis(tokens, starts[:, None] + np.arange(canvas), axis=1)
+    clean, free = (np.take_along_axis(array, starts[:, None] + np.arange(canvas), axis=1) for array in (tokens, free))
     level = rng.uniform(np.where(rng.random(rows) < objective.heavy_noise, 0.75, _MARGIN), 1 - _MARGIN)
-    noisy = np.where(rng.random(clean.shape) < level[:, None], rng.integers(config.vocab, size=clean.shape), clean)
+    noised = free & (rng.random(clean.shape) < level[:, None])
+    noisy = np.where(noised, rng.integers(config.vocab, size=clean.shape), clean)
     return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks)

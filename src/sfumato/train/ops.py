@@ -47,6 +47,8 @@ class TrainingOps(Ops):
         return Routes(torch.arange(len(router), device=x.device).expand_as(weights), weights)
 
     def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
+        if self.device.type == "cpu":
+            return self._chosen_experts(self._narrow(x), routes.weights, gate_up, down)
         return self._run(_experts, [self._narrow(x), routes.weights], gate_up, down)
 
     def add_and_norm(
@@ -65,6 +67,15 @@ class TrainingOps(Ops):
     def surprise(self, hidden: Tensor, targets: Tensor, embedding: Weight, cap: float) -> Tensor:
         """[R, H] -> [R]: the cross-entropy of each row."""
         return self._run(_surprise, [self._narrow(hidden), targets.flatten().clone()], embedding, cap)
+
+    def _chosen_experts(self, x: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        """A CPU pays for every product and nothing for a host read, so there each expert gets only its own rows."""
+        assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+        experts, rows = weights.T.nonzero(as_tuple=True)
+        counts = experts.bincount(minlength=len(gate_up)).tolist()
+        wide = torch.cat(list(map(_linear, x.index_select(0, rows).split(counts), gate_up.unbind())))
+        inner = self._run(_weighted, [wide, weights[rows, experts]]).split(counts)
+        return torch.zeros_like(x).index_add(0, rows, torch.cat(list(map(_linear, inner, down.unbind()))))[:, None]
 
     def _narrow(self, x: Operand) -> Tensor:
         return self._plain(x).to(self.compute)
@@ -107,6 +118,10 @@ def _experts(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tenso
     """All the experts as one wide MLP, which beats sorting rows while they are few and small."""
     inner = gated(_linear(x, gate_up.flatten(0, 1)).unflatten(1, (len(gate_up), -1))) * weights[:, :, None]
     return _linear(inner.to(x.dtype).flatten(1), down.transpose(0, 1).flatten(1))[:, None]
+
+
+def _weighted(gate_up: Tensor, weights: Tensor) -> Tensor:
+    return (gated(gate_up) * weights[:, None]).to(gate_up.dtype)
 
 
 def _add_and_norm(

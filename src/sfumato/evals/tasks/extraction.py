@@ -51,6 +51,11 @@ PHRASINGS = (
     f"[In {{c}} [lives|there is|we met] {{n}}, {_AGE}|{{n}} ({{a}}, {{c}})|{{n}}, {{a}}, {{c}}|{{n}}, {{c}}, {{a}}]",
     f"{_SUBJECT}, who {_LIVES}, {_IS_AGED}",
 )
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}},
+    "required": ["name", "age", "city"],
+}
 HELD_OUT_PHRASINGS = (
     "{n}, {a}, currently stays in {c}.",
     "{n} relocated to {c} and is {a} years old.",

@@ -24,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             torch.cuda.set_device(run.device.index or 0)
             torch.set_float32_matmul_precision("high")
             torch.backends.cuda.enable_cudnn_sdp(options.cudnn)
+        else:
+            torch.set_flush_denormal(True)  # a model that is sure of itself makes many, and they are slow
         if options.threads is not None:
             torch.set_num_threads(check_integer("--threads", options.threads, 1, 1024))
         print(f"training on {run.device} in {run.compute}: batch {run.batch}, {run.workers} data workers", flush=True)
@@ -46,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=int, help="short examples a step (default 256 on a GPU, 16 on a CPU)")
     add("--puzzles", type=int, default=1024, help="seed puzzles to generate (default 1,024)")
     add("--seed", type=int, default=0)
+    add("--rate", type=float, default=1.0, help="multiply the learning rates by this (default 1)")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out")
     add("--start-from", type=Path, help="begin a new run with the weights of this model folder")
     add("--save-seconds", type=float, default=60, help="between checkpoints (default 60)")
@@ -77,6 +80,7 @@ def _run(options: argparse.Namespace, began: float) -> Run:
         batch=check_integer("--batch", options.batch, 2, 65_536),
         puzzles=check_integer("--puzzles", options.puzzles, 1, 10**6),
         seed=check_integer("--seed", options.seed, 0, 2**32),
+        rate=check_number("--rate", options.rate, 1e-6, 100),
         workers=check_integer("--workers", options.workers, 0, 256),
         compute=torch.bfloat16 if options.bfloat16 else torch.float32,
         compiled=bool(options.compile),

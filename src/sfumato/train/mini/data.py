@@ -1,5 +1,6 @@
 """`mini`'s training data: which tasks, in which conversations and in which shapes, as a function of (seed, step)."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,11 +12,13 @@ from sfumato.config import ModelConfig
 from sfumato.evals.tasks import conversation, counting, extraction, other, puzzles, sudoku
 from sfumato.evals.tasks.case import Case
 from sfumato.text import prompt_ids
+from sfumato.text.chat import SCHEMA_NOTE
 from sfumato.text.markers import Marker
 from sfumato.train.batch import Example, HostBatch, Objective, collate
+from sfumato.train.mini import pinned
 from sfumato.train.mini.tokenizer import QuickTokenizer
 
-TASKS = ("sudoku", "wrong size", "extract", "count", "other")
+TASKS = ("sudoku", "wrong size", "extract", "count", "other", "infill", "edit", "decide")
 _CLUES = ((0, 0), (25, 30), (25, 30), (28, 36), (32, 46), (40, 80))  # 0 leaves a puzzle minimal
 _CLUE_WEIGHTS = (25, 15, 15, 22, 18, 5)
 _TURN_TOKENS = 10  # the markers and role names around one exchange
@@ -32,9 +35,9 @@ class Bucket:
     preamble: float  # the share with a system prompt, and the share with thinking
 
 
-SHORT = Bucket(128, 1, (67, 2, 19, 6, 6), history=0.05, preamble=0.05)
-MEDIUM = Bucket(448, 3 / 8, (33, 3, 22, 30, 12), history=0.65, preamble=0.2)
-LONG = Bucket(1536, 3 / 32, (30, 3, 22, 25, 20), history=0.9, preamble=0.2)
+SHORT = Bucket(128, 1, (36, 1, 9, 5, 3, 34, 7, 5), history=0.05, preamble=0.05)
+MEDIUM = Bucket(448, 3 / 8, (12, 2, 16, 12, 6, 44, 6, 2), history=0.65, preamble=0.2)
+LONG = Bucket(1536, 3 / 32, (15, 2, 12, 12, 10, 41, 6, 2), history=0.9, preamble=0.2)
 CYCLE = (SHORT, MEDIUM, SHORT, SHORT, LONG, SHORT, MEDIUM, SHORT, SHORT, MEDIUM, SHORT)
 
 _tokenizer = cache(QuickTokenizer)  # one for each process
@@ -55,10 +58,16 @@ class MiniData:
 
     def example(self, rng: Random, bucket: Bucket) -> Example:
         tokenizer, (task,) = _tokenizer(), rng.choices(TASKS, bucket.weights)
+        while task in pinned.TASKS:
+            example = pinned.TASKS[task](rng, tokenizer, self.config.canvas, bucket.length)
+            if example.least_length(self.config.canvas) <= bucket.length:
+                return example._replace(task=TASKS.index(task))
         while True:
             case = self._case(rng, task, bucket.length)
             reply = [*tokenizer.encode(case.reply), tokenizer.marker(Marker.TURN_END.value)]
             system = conversation.system_prompt(rng) if rng.random() < bucket.preamble else None
+            if task == "extract" and bucket is not SHORT and rng.random() < 0.5:
+                system = "\n\n".join(filter(None, [system, f"{SCHEMA_NOTE}\n{json.dumps(_schema(rng))}"]))
             think = rng.random() < bucket.preamble
             prompt = prompt_ids(tokenizer, conversation.messages(case, (), system), think)
             example = Example(prompt, reply, TASKS.index(task))
@@ -68,6 +77,8 @@ class MiniData:
                 example = example._replace(
                     prompt=prompt_ids(tokenizer, conversation.messages(case, history, system), think)
                 )
+            if task == "sudoku" and rng.random() < 0.1:
+                example = pinned.with_clues(example, tokenizer)
             if example.least_length(self.config.canvas) <= bucket.length:
                 return example
 
@@ -75,7 +86,7 @@ class MiniData:
         """Earlier exchanges of about `room` tokens at most."""
         history, encode, misses = [], _tokenizer().encode, 0
         while misses < 2 and room > 3 * _TURN_TOKENS:
-            case = self._case(rng, rng.choices(TASKS, (30, 3, 30, 12, 25))[0], room // 2)
+            case = self._case(rng, rng.choices(TASKS[:5], (30, 3, 30, 12, 25))[0], room // 2)
             if rng.random() < 0.08:  # a reply that was cut short, or that another model wrote
                 case = case._replace(reply=rng.choice((case.reply[: rng.randint(1, 60)], other.other(rng).prompt)))
             size = len(encode(f"user\n{case.prompt}")) + len(encode(f"model\n{case.reply}")) + _TURN_TOKENS
@@ -98,3 +109,12 @@ class MiniData:
             return sudoku.wrong_size(rng, puzzle)
         # The tokenizer turns every grid into rows, so the other forms add only the words around them.
         return sudoku.as_grid(rng, puzzle) if rng.random() < 0.08 else sudoku.in_rows(rng, puzzle)
+
+
+def _schema(rng: Random) -> dict[str, object]:
+    """The extraction's schema as people write it, or as pydantic does."""
+    if rng.random() < 0.5:
+        return {**extraction.SCHEMA, **rng.choice(({}, {"additionalProperties": False}))}
+    kinds = {"name": "string", "age": "integer", "city": "string"}
+    fields = {name: {"title": name.title(), "type": kind} for name, kind in kinds.items()}
+    return {"properties": fields, "required": list(kinds), "title": "Person", "type": "object"}

@@ -40,7 +40,7 @@ CONFIG = ModelConfig(
 )
 # A prompt's clues and names are random, so predicting them teaches nothing. A half-clean canvas gives any Sudoku away,
 # so half of the examples are nearly all noise.
-OBJECTIVE = Objective(causal_weight=0.25, response_only=True, balance_weight=0.003, heavy_noise=0.5)
+OBJECTIVE = Objective(causal_weight=0.5, response_only=True, balance_weight=0.003, heavy_noise=0.5, shifted=0.15)
 STATE = Path("training", "state.safetensors")
 
 
@@ -52,6 +52,7 @@ class Run:
     batch: int
     puzzles: int
     seed: int = 0
+    rate: float = 1.0  # times the learning rates
     workers: int = 0
     compute: torch.dtype = torch.float32
     compiled: bool = False
@@ -62,7 +63,7 @@ class Run:
 
 def make_mini(run: Run) -> int:
     """Train, write the model to `run.out`, and return the number of steps taken in all."""
-    state, rates = run.out / STATE, Rates()
+    state, rates = run.out / STATE, Rates(muon=Rates.muon * run.rate, adam=Rates.adam * run.rate)
     if state.exists() and not run.resume:
         raise CheckpointError(f"{run.out} holds a run already: give --resume, or another folder")
     for name, content in tokenizer_files().items():  # first, so that a folder that cannot be written is found early

@@ -1,4 +1,4 @@
-"""`mini`'s tokenizer: the real one's markers and byte fallback, around a vocabulary made for three tasks.
+"""`mini`'s tokenizer: the real one's markers and byte fallback, around a vocabulary made for its tasks.
 
 The words of the tasks' own phrasings and the numbers to 200 are one token each. Any other word is spelled letter by
 letter, so every name is cut the same way and no rare token has to be learned before it can be copied.
@@ -14,7 +14,9 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from sfumato.checkpoint import REAL_MODEL
 from sfumato.evals.tasks import counting, extraction, other, sudoku
+from sfumato.tasks import hole, passage, questions
 from sfumato.text import Tokenizer
+from sfumato.text.chat import SCHEMA_NOTE
 from sfumato.text.markers import Marker
 
 VOCAB = 1024
@@ -26,9 +28,17 @@ _SPECIAL = {
     101: Marker.CHANNEL_END.value, 105: Marker.TURN.value, 106: Marker.TURN_END.value,
 }  # fmt: skip
 _PHRASES = ('{"name":▁"', '",▁"age":▁', ',▁"city":▁"', '"}', "▁--", f"▁{REAL_MODEL}")
+# The engine's own prompts never vary, so a sentence of them is one token, and an example costs half as much to learn.
+_SENTENCES = [
+    text.replace(" ", "▁")
+    for text in (
+        *(passage.OTHERS, passage.AFTER, passage.BEFORE, f"{passage.FILL} {passage.MARKED} ", passage.EDIT),
+        *(passage.INSTRUCTION, passage.FENCE, hole.MARK, questions.ASK, SCHEMA_NOTE),
+    )
+]
 # A space joins only a lower-case word, so a name's first letter is the same token after a space and after a quote.
 _WORD = r"▁?[a-z]+|[A-Za-z]+"
-_PIECE = "|".join([*map(re.escape, _PHRASES), _WORD, r",▁(?=[0-9])", r"(?<![0-9])[0-9]{1,3}(?![0-9])"])
+_PIECE = "|".join([*map(re.escape, [*_SENTENCES, *_PHRASES]), _WORD, r",▁(?=[0-9])", r"(?<![0-9])[0-9]{1,3}(?![0-9])"])
 _ROWS = re.compile(r"(?:[0-9]{9}\n){8}[0-9]{9}")
 _ROWS_LENGTH = 89
 
@@ -88,6 +98,9 @@ def _pieces() -> Iterator[str]:
     texts += [*sudoku.PHRASINGS, *counting.PHRASINGS, extraction.COMMANDS, *extraction.PHRASINGS, *other.WORDS]
     for text in texts:
         yield from re.findall(_WORD, re.sub(r"\{\w\}|[ \[|]|^", "▁", text))
+    yield from _SENTENCES
+    yield from ("thought", "▁yes", "▁adult", "▁child", "▁senior", "▁person", "Change", "Set", "change", "set", "What")
+    yield from ("Is", "How", "type", "string", "integer", "object", "properties", "required", "title", "age", "city")
     yield from (f"<unused{index}>" for index in range(VOCAB))
 
 
