@@ -16,6 +16,7 @@ from sfumato.errors import (
 if TYPE_CHECKING:
     from sfumato.api import LLM, load
     from sfumato.engine.events import Commit, Draft, Finished, Reply
+    from sfumato.tasks.decide import Decisions
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "CheckpointError",
     "Commit",
     "ContextError",
+    "Decisions",
     "Draft",
     "FallbackWarning",
     "Finished",
@@ -39,4 +41,5 @@ def __getattr__(name: str) -> Any:
     """Importing torch takes a second or two, which `sfumato --help` should not pay."""
     if name not in __all__:
         raise AttributeError(f"module 'sfumato' has no attribute {name!r}")
-    return getattr(import_module("sfumato.api" if name in ("LLM", "load") else "sfumato.engine.events"), name)
+    module = "sfumato.api" if name in ("LLM", "load", "Decisions") else "sfumato.engine.events"
+    return getattr(import_module(module), name)

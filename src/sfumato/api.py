@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import secrets
 import warnings
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from dataclasses import fields, replace
-from itertools import accumulate
+from contextlib import aclosing
 from typing import Any
 
 import torch
@@ -14,21 +13,25 @@ from torch import Tensor
 
 from sfumato import text
 from sfumato.checkpoint import Checkpoint
-from sfumato.config import SamplerConfig, check_integer
-from sfumato.engine.events import Event, Finished, Reply
+from sfumato.config import SamplerConfig
+from sfumato.engine.events import Event, Reply
 from sfumato.engine.loader import Loader
 from sfumato.engine.memory import AGENT_CONTEXT, Plan
-from sfumato.engine.request import Request
 from sfumato.engine.runner import Runner
 from sfumato.engine.scheduler import Scheduler
-from sfumato.errors import CheckpointError, ContextError, FallbackWarning, OptionError, PromptError
+from sfumato.engine.work import Held, Hold, Program
+from sfumato.errors import CheckpointError, FallbackWarning, OptionError, PromptError
 from sfumato.model import Progress, load_model
-from sfumato.text.messages import read_turns, refuse_placeholders
+from sfumato.tasks.decide import Decisions, decide
+from sfumato.tasks.desk import Desk, Messages
+from sfumato.tasks.edit import edit
+from sfumato.tasks.generate import Prompt, generate
+from sfumato.tasks.infill import fill, infill
 
-Messages = Sequence[Mapping[str, Any]]
-Prompt = str | Messages | Sequence[int]
-_CHARACTERS_A_TOKEN = 6  # more than prose or code has
-_PIECE = 1 << 16
+_POSITIONAL = (
+    *("max_tokens", "seed", "steps", "stop", "think", "mode"),
+    *("schema", "regex", "choices", "tools", "tool_choice", "logprobs"),
+)
 
 
 def load(
@@ -61,7 +64,7 @@ def load_with(
         message = f"there is memory for a context of only {plan.context:,} tokens, not {wanted:,}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
     tokenizer = _tokenizer_of(checkpoint)
-    runner = Runner(load_model(checkpoint, ops, loader.recipe, plan.hosted, progress), plan.context)
+    runner = Runner(load_model(checkpoint, ops, loader.recipe, plan.hosted, progress), plan.context, slots=loader.slots)
     return LLM(runner, tokenizer, checkpoint.sampler, checkpoint.stop_ids)
 
 
@@ -83,8 +86,7 @@ class LLM:
         self, runner: Runner, tokenizer: text.Tokenizer | None, sampler: SamplerConfig, stop_ids: frozenset[int]
     ) -> None:
         self._runner, self._scheduler = runner, Scheduler(runner)
-        self._config, self._sampler, self._stop_ids = runner.model.config, sampler, stop_ids
-        self._maybe_tokenizer = tokenizer
+        self._desk = Desk(runner, tokenizer, sampler, stop_ids)
 
     @property
     def backend(self) -> str:
@@ -101,135 +103,82 @@ class LLM:
         return self._runner.context
 
     def generate(self, prompt: Prompt, *args: Any, **options: Any) -> Reply:
-        """Write a reply. The options are `max_tokens`, `seed`, `steps`, `stop`, `think`, `mode`, `tools`,
-        `progress`, `entropy_bound`, `t_min`, `t_max`, `stability_threshold` and `confidence_threshold`."""
-        *_, last = self._scheduler.run(self._request(False, prompt, *args, **options))
-        assert isinstance(last, Finished)
-        return last.reply
+        """Write a reply. See docs/api.md for the options."""
+        return self._last(self._generating(False, prompt, args, options)).reply
 
     def stream(self, prompt: Prompt, *args: Any, **options: Any) -> Generator[Event, None, None]:
         """As `generate`, but yields a Draft after each step, a Commit for final text, then Finished.
 
         Closing it cancels the reply.
         """
-        return self._scheduler.run(self._request(True, prompt, *args, **options))
+        return self._scheduler.run(self._generating(True, prompt, args, options))
 
     async def astream(self, prompt: Prompt, *args: Any, **options: Any) -> AsyncGenerator[Event, None]:
         """`stream` for asyncio. The work runs in other threads, so the event loop stays free."""
-        request = await asyncio.to_thread(self._request, True, prompt, *args, **options)
-        events = self._scheduler.run(request)
-        try:
-            while event := await asyncio.to_thread(next, events, None):
+        program = await asyncio.to_thread(self._generating, True, prompt, args, options)
+        async with aclosing(self._scheduler.arun(program)) as events:
+            async for event in events:
                 yield event
-        finally:
-            request.cancelled.set()  # the thread may be in the middle of a long prompt
+
+    def infill(self, prefix: str, suffix: str, **options: Any) -> Reply:
+        """What belongs between the two. The reply's text is the middle alone."""
+        return self._last(infill(self._desk, prefix, suffix, **_public(options))).reply
+
+    def fill(self, text: str, hole: str = "<|hole|>", **options: Any) -> Reply:
+        """`text` with every `hole` filled."""
+        return self._last(fill(self._desk, text, hole, **_public(options))).reply
+
+    def edit(self, text: str, instruction: str, lines: int | tuple[int, int] | None = None, **options: Any) -> Reply:
+        """`text` with `lines` rewritten: the first and the last, counted from 1, or by default all."""
+        return self._last(edit(self._desk, text, instruction, lines, **_public(options))).reply
+
+    def decide(self, state: Any, questions: Mapping[str, Any], seed: int | None = None) -> Decisions:
+        """Answer yes-or-no, choice and score questions about text or JSON, in one pass and with probabilities."""
+        return self._last(decide(self._desk, state, questions, seed))
 
     def tokenize(self, text: str) -> list[int]:
         """Plain text: no BOS is added, and the spelling of a marker stays text."""
-        return self._tokenizer.encode(text)
+        return self._desk.tokenizer.encode(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(self._checked(ids, "ids", may_be_empty=True))
+        return self._desk.tokenizer.decode(self._desk.checked(ids, "ids", may_be_empty=True))
 
     def prompt_ids(self, messages: str | Messages, think: bool = False, tools: Messages | None = None) -> list[int]:
         """A conversation, or one user turn, in the chat format."""
-        if isinstance(messages, str):
-            if not messages.strip():
-                raise PromptError("the prompt is empty")
-            messages = [{"role": "user", "content": messages}]
-        return text.prompt_ids(self._tokenizer, messages, think=think, tools=tools)
+        return self._desk.chat(messages, think, tools)
 
     def logits(self, prompt_ids: Sequence[int], canvas_ids: Sequence[int], previous: Tensor | None = None) -> Tensor:
         """One denoising step's soft-capped logits, float32 [canvas, vocabulary].
 
         `previous` is the last step's logits divided by its temperature, for self-conditioning.
         """
-        prompt, canvas = self._fitting(self._checked(prompt_ids, "prompt")), self._checked(canvas_ids, "canvas")
-        if len(canvas) > self._config.canvas:
-            raise PromptError(f"the canvas has {len(canvas)} tokens; this model's holds {self._config.canvas}")
+        desk = self._desk
+        prompt, canvas = desk.fitting(desk.checked(prompt_ids, "prompt")), desk.checked(canvas_ids, "canvas")
+        if len(canvas) > desk.config.canvas:
+            raise PromptError(f"the canvas has {len(canvas)} tokens; this model's holds {desk.config.canvas}")
         if previous is not None:
-            previous, shape = torch.as_tensor(previous), (len(canvas), self._config.vocab)
+            previous, shape = torch.as_tensor(previous), (len(canvas), desk.config.vocab)
             if previous.shape not in (shape, (1, *shape)):
                 raise OptionError(f"previous must have shape {list(shape)}, not {list(previous.shape)}")
             previous = previous.reshape(shape)
-        return self._scheduler.logits(prompt, canvas, previous)
 
-    def _request(
-        self,
-        drafts: bool,
-        prompt: Prompt,
-        max_tokens: int | None = None,
-        seed: int | None = None,
-        steps: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        think: bool = False,
-        mode: str = "diffusion",
-        *,
-        tools: Messages | None = None,
-        progress: Progress | None = None,
-        **settings: Any,
-    ) -> Request:
-        if unknown := settings.keys() - {field.name for field in fields(SamplerConfig)}:
-            raise OptionError(f"there is no option {min(unknown)!r}")
-        if mode != "diffusion":
-            raise OptionError(f"mode must be 'diffusion', not {mode!r:.40}")
-        if progress is not None and not callable(progress):
-            raise OptionError(f"progress must be a function of (done, total), not {progress!r:.40}")
-        given = {name: value for name, value in (settings | {"steps": steps}).items() if value is not None}
-        sampler = replace(self._sampler, **given)
-        seed = secrets.randbits(32) if seed is None else check_integer("seed", seed, -(2**63), 2**64 - 1)
-        stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
-        if not isinstance(stops, Sequence) or not all(isinstance(one, str) and one for one in stops):
-            raise OptionError("stop must be a non-empty string or a list of them")
+        def program() -> Program[None]:
+            held: Held = yield Hold(prompt, len(prompt))
+            yield self._runner.logits(held.sequence, canvas, previous)
 
-        ids = self._fitting(self._ids_of(prompt, think, tools))
-        budget = self.context - len(ids)
-        if max_tokens is not None:
-            budget = min(budget, check_integer("max_tokens", max_tokens, 1, 2**63))
-        parser = text.ReplyParser(self._tokenizer, ids, stops) if self._maybe_tokenizer or stops else None
-        return Request(ids, budget, seed, sampler, self._stop_ids, parser, drafts, progress)
+        return self._last(program())
 
-    def _ids_of(self, prompt: Any, think: bool, tools: Messages | None) -> list[int]:
-        if not isinstance(think, bool):
-            raise OptionError(f"think must be True or False, not {think!r:.40}")
-        if isinstance(prompt, str) or (isinstance(prompt, Sequence) and any(isinstance(m, Mapping) for m in prompt)):
-            self._refuse_far_too_long([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-            return self.prompt_ids(prompt, think, tools)
-        if think or tools:
-            raise OptionError("think and tools are part of the chat format; a prompt of token ids is used as it is")
-        ids = self._checked(prompt, "prompt")
-        if self._maybe_tokenizer:
-            refuse_placeholders(self._maybe_tokenizer, ids)
-        return ids
+    def _generating(self, drafts: bool, prompt: Prompt, args: Sequence[Any], options: dict[str, Any]) -> Program[None]:
+        if len(args) > len(_POSITIONAL):
+            raise TypeError(f"at most {len(_POSITIONAL)} options may be given by position")
+        return generate(self._desk, prompt, drafts, **dict(zip(_POSITIONAL, args, strict=False)), **_public(options))
 
-    def _refuse_far_too_long(self, messages: Any) -> None:
-        """Tokenising takes about 100 bytes a character, so a text that may be many contexts long is tried in pieces."""
-        texts = [part.strip() for turn in read_turns(messages) if turn.role != "assistant" for part in turn.texts]
-        if sum(map(len, texts)) <= max(_PIECE, _CHARACTERS_A_TOKEN * self.context):
-            return
-        pieces = (part[start : start + _PIECE] for part in texts for start in range(0, len(part), _PIECE))
-        counts = accumulate(len(self._tokenizer.encode(piece)) - 8 for piece in pieces)  # a cut may add a few
-        if count := next((count for count in counts if count > self.context), None):
-            raise ContextError(f"the prompt has over {count} tokens, but the context holds {self.context} in all")
+    def _last(self, program: Program[None]) -> Any:
+        return deque(self._scheduler.run(program), maxlen=1)[0]
 
-    def _checked(self, ids: Any, name: str, may_be_empty: bool = False) -> list[int]:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        if not isinstance(ids, list | tuple | range):
-            raise PromptError(f"the {name} must be a list, not {type(ids).__name__}")
-        if not ids and not may_be_empty:
-            raise PromptError(f"the {name} is empty")
-        for token in ids:
-            if type(token) is not int or not 0 <= token < self._config.vocab:
-                raise PromptError(f"{token!r:.40} in the {name} is not a token id (0 to {self._config.vocab - 1:,})")
-        return list(ids)
 
-    def _fitting(self, prompt: list[int]) -> list[int]:
-        if len(prompt) >= self.context:
-            raise ContextError(f"the prompt has {len(prompt)} tokens, but the context holds {self.context} in all")
-        return prompt
-
-    @property
-    def _tokenizer(self) -> text.Tokenizer:
-        if self._maybe_tokenizer is None:
-            raise CheckpointError("this model has no tokenizer, so it takes token ids only")
-        return self._maybe_tokenizer
+def _public(options: dict[str, Any]) -> dict[str, Any]:
+    """The tasks have two more keywords, for the server."""
+    if internal := options.keys() & {"drafts", "others"}:
+        raise OptionError(f"there is no option {min(internal)!r}")
+    return options

@@ -1,6 +1,6 @@
-"""The sampler: a canvas, its noise, and one denoising step."""
+"""The sampler: a canvas, its noise, one denoising step, and the rules that a reply must keep."""
 
-from sfumato.denoise.noise import Draw, Noise
+from sfumato.denoise.noise import FREE, Draw, Noise, token_noise
 from sfumato.denoise.step import Canvas, Outcome, blank_canvas, step
 
-__all__ = ["Canvas", "Draw", "Noise", "Outcome", "blank_canvas", "step"]
+__all__ = ["FREE", "Canvas", "Draw", "Noise", "Outcome", "blank_canvas", "step", "token_noise"]

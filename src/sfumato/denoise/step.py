@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sfumato.denoise.noise import Draw
+from sfumato.denoise.noise import FREE, Draw
 from sfumato.model import Model, Past
+from sfumato.ops import Prediction
 
 
 class Canvas(NamedTuple):
@@ -30,6 +31,7 @@ class Outcome(NamedTuple):
     entropy: Tensor  # float32 [B, C]
     accepted: Tensor  # bool [B, C]
     status: Tensor  # int64 [B]: UNSETTLED, SETTLED or NOT_FINITE
+    hidden: Tensor  # [R, H]: the final states, which give the logits of any row that needs a closer look
 
 
 def blank_canvas(model: Model, noise: Tensor) -> Canvas:
@@ -38,12 +40,30 @@ def blank_canvas(model: Model, noise: Tensor) -> Canvas:
 
 
 def step(model: Model, canvas: Canvas, draw: Draw, starts: Tensor, past: Sequence[Past]) -> tuple[Canvas, Outcome]:
-    ops, shape = model.ops, canvas.ids.shape
+    shape = canvas.ids.shape
     hidden = model.denoise(canvas.ids, canvas.expected, starts, past)
-    temperature = draw.dials[:, :1].expand(shape).contiguous().flatten()
-    prediction = ops.predict(hidden, model.embedding, model.config.soft_cap, temperature, draw.uniform.flatten())
-    verdict = ops.accept(prediction, draw.noise, canvas.best, canvas.streak, draw.dials[:, 1:])
+    prediction = _predict(model, hidden, draw)
+    if draw.pins.numel():
+        prediction = _pinned(model, prediction, draw.pins.flatten())
+    verdict = model.ops.accept(prediction, draw.noise, canvas.best, canvas.streak, draw.dials[:, 1:])
     return (
         Canvas(verdict.ids, prediction.best.view(shape), verdict.streak, prediction.expected),
-        Outcome(prediction.entropy.view(shape), verdict.accepted, verdict.status),
+        Outcome(prediction.entropy.view(shape), verdict.accepted, verdict.status, hidden),
     )
+
+
+def _predict(model: Model, hidden: Tensor, draw: Draw) -> Prediction:
+    """A canvas at a time: the head's memory is most of a step's, and must not grow with the batch."""
+    temperatures = draw.dials[:, :1].expand(draw.uniform.shape).contiguous()
+    each = [
+        model.ops.predict(rows, model.embedding, model.config.soft_cap, temperature, uniform)
+        for rows, temperature, uniform in zip(hidden.chunk(len(temperatures)), temperatures, draw.uniform, strict=True)
+    ]
+    return each[0] if len(each) == 1 else Prediction(*map(torch.cat, zip(*each, strict=True)))
+
+
+def _pinned(model: Model, prediction: Prediction, pins: Tensor) -> Prediction:
+    """As if the model were certain of each pin. So a pin is accepted, fed back and committed like any sure token."""
+    free, own = pins == FREE, model.ops.embed(pins.clamp(min=0), model.embedding)
+    best, sample = (torch.where(free, tokens, pins) for tokens in prediction[:2])
+    return Prediction(best, sample, prediction.entropy * free, torch.where(free[:, None], prediction.expected, own))

@@ -1,8 +1,9 @@
 """What a generation tells its listener. The terminal, traces and the Python API all read this one stream."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from sfumato.denoise.sample import Logprob
 from sfumato.text import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -33,10 +34,15 @@ class Reply:
     thought: str
     tool_calls: list[ToolCall]
     steps: int  # denoising steps
-    forward_passes: int  # those, and the causal pass after each canvas but the last
+    forward_passes: int  # those, and every causal pass after the prompt's
     seed: int  # the one given, or the one drawn
     usage: Usage
     timings: Timings
+    confidence: list[float] = field(default_factory=list)  # for each token, e to the minus entropy
+    logprobs: list[Logprob] | None = None  # for each token, if they were asked for
+    stop_string: str | None = None  # the one that ended the answer
+    repairs: int = 0  # times that a canvas broke a rule
+    notes: list[str] = field(default_factory=list)  # a sentence for each fallback
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,13 @@ class Draft:
 
 @dataclass(frozen=True)
 class Commit:
-    """Final text. Joined, the commits are the reply's `text` and `token_ids`."""
+    """Final text. Joined, the commits are the reply's fields of the same names."""
 
     text: str
     token_ids: list[int]
+    thought: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
 
 
 @dataclass(frozen=True)

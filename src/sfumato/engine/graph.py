@@ -21,7 +21,9 @@ class Graphed:
             own = [tensor.clone() for tensor in inputs]
             self.function(*own)  # compiles the kernels, which a capture may not do
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            # One replay is read before the next begins, so all shapes can work in the same memory.
+            pool = next((earlier.pool() for earlier, _, _ in self.captures.values()), None)
+            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 outputs = self.function(*own)
             self.captures[shapes] = graph, own, outputs
         graph, own, outputs = self.captures[shapes]

@@ -8,6 +8,7 @@ import torch
 from sfumato.checkpoint import Checkpoint, find, is_mini, open_checkpoint
 from sfumato.config import ModelConfig, check_integer
 from sfumato.engine.memory import Footprint, Plan, plan
+from sfumato.engine.rounds import MOST_RUNNING
 from sfumato.errors import OptionError
 from sfumato.model import check_tensors
 from sfumato.ops import BACKENDS, Ops, choose_device, choose_dtype, choose_ops
@@ -26,10 +27,12 @@ class Loader:
         context: int | None = None,
         threads: int | None = None,
         quantize: str | None = None,
+        slots: int = 1,
     ) -> None:
         if backend is not None and backend not in BACKENDS:
             raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r:.40}")
         self.model, self.backend, self.context, self.recipe = model, backend, context, recipe_named(quantize)
+        self.slots = check_integer("parallel", slots, 1, MOST_RUNNING)
         self.device, self._dtype = choose_device(device, backend), dtype
         self._device_is_free = device is None and backend != "triton"
         choose_dtype(dtype, torch.device("cpu"))
@@ -60,7 +63,7 @@ class Loader:
     def plan(self, config: ModelConfig, footprint: Footprint, ops: Ops | None = None) -> Plan:
         if ops is None and self.backend == "reference":
             ops = Ops(self.device, self.dtype, config.eps)
-        return plan(config, footprint, self.device, self.dtype, self.context, ops=ops)
+        return plan(config, footprint, self.device, self.dtype, self.context, ops=ops, slots=self.slots)
 
     def start(self, checkpoint: Checkpoint) -> tuple[Ops, Plan]:
         config, footprint = checkpoint.config, self.footprint(checkpoint)

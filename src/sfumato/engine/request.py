@@ -1,13 +1,20 @@
-"""A request, and the reply that grows from it canvas by canvas."""
+"""A request, and the reply that grows from it commit by commit."""
 
-import threading
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Literal
 
 from sfumato.config import SamplerConfig
+from sfumato.denoise.rules import Rules
+from sfumato.denoise.sample import Logprob
 from sfumato.engine.events import Commit, FinishReason
 from sfumato.model import Progress
 from sfumato.text import ReplyParser, ToolCall
+
+Mode = Literal["diffusion", "causal", "verified"]
+_OPENING = re.compile(r"\s*(`{1,3}(j(s(on?)?)?)?\s*)?")  # or any start of one, so that nothing has to be taken back
 
 
 @dataclass(frozen=True)
@@ -17,10 +24,15 @@ class Request:
     seed: int
     sampler: SamplerConfig
     stop_ids: frozenset[int]
-    parser: ReplyParser | None  # None for a model that has no tokenizer
-    drafts: bool  # whether anyone wants a Draft after each step
+    parser: ReplyParser | None = None  # None where only the ids are wanted
+    drafts: bool = False  # whether anyone wants a Draft after each step
     progress: Progress | None = None  # told how many of the prompt's tokens are in the cache
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    mode: Mode = "diffusion"
+    temperature: float = 0.0  # of tokens that are chosen one at a time
+    pins: Mapping[int, int] = field(default_factory=dict)  # by position in the reply
+    rules: Rules | None = None
+    logprobs: int | None = None  # how many alternatives to report with each token's own
+    notes: Sequence[str] = ()
 
 
 class Answer:
@@ -28,39 +40,54 @@ class Answer:
 
     def __init__(self, request: Request) -> None:
         self.request, self.parser = request, request.parser
+        self._is_json = bool(request.rules and request.rules.form and request.rules.form.is_json)
         self.ids: list[int] = []
+        self.confidence: list[float] = []
+        self.logprobs: list[Logprob] | None = None if request.logprobs is None else []
+        self.text = self.thought = ""
+        self.tool_calls: list[ToolCall] = []
         self.finish_reason: FinishReason | None = None
 
-    def preview(self, canvas: list[int]) -> str:
-        return self.parser.preview(self._before_stop(canvas)[: self._room]) if self.parser else ""
+    @property
+    def room(self) -> int:
+        return self.request.max_tokens - len(self.ids)
 
-    def commit(self, canvas: list[int]) -> Commit:
-        wanted = self._before_stop(canvas)
-        ids = wanted[: self._room]
-        stopped = len(wanted) < len(canvas) and len(wanted) <= self._room
-        ended = stopped or len(ids) == self._room
-        text = ""
-        if self.parser:
-            text = self.parser.feed(ids)
-            if ended or self.parser.stopped:
-                text += self.parser.finish()
-            if self.parser.stopped:
-                ids, stopped = ids[: self.parser.consumed - len(self.ids)], True
+    def through_stop(self, canvas: list[int]) -> list[int]:
+        """The part that could be committed: up to a stop id, which is included and takes no room."""
+        return canvas[: min(len(self._before_stop(canvas)), self.room) + 1]
+
+    def preview(self, canvas: list[int]) -> str:
+        if not self.parser:
+            return ""
+        more = self.parser.preview(self._before_stop(canvas)[: self.room])
+        return self._bare(self.parser.text + more)[len(self.text) :] if self._is_json else more
+
+    def commit(self, tokens: list[int], confidence: list[float], logprobs: list[Logprob] | None) -> Commit:
+        wanted = self._before_stop(tokens)
+        ids = wanted[: self.room]
+        stopped = len(wanted) < len(tokens) and len(wanted) <= self.room
+        ended = stopped or len(ids) == self.room
+        before = len(self.text), len(self.thought), len(self.tool_calls)
+        if parser := self.parser:
+            parser.feed(ids)
+            if ended or parser.stopped:
+                parser.finish()
+            if parser.stopped:
+                ids, stopped = ids[: parser.consumed - len(self.ids)], True
+            self.text, self.thought, self.tool_calls = self._bare(parser.text), parser.thought, list(parser.tool_calls)
         self.ids += ids
+        self.confidence += confidence[: len(ids)]
+        if self.logprobs is not None:
+            self.logprobs += (logprobs := (logprobs or [])[: len(ids)])
         if stopped:
-            self.finish_reason = "tool_calls" if self.parts[2] else "stop"
+            self.finish_reason = "tool_calls" if self.tool_calls else "stop"
         elif ended:
             self.finish_reason = "length"
-        return Commit(text, ids)
+        return Commit(self.text[before[0] :], ids, self.thought[before[1] :], self.tool_calls[before[2] :], logprobs)
 
-    @property
-    def parts(self) -> tuple[str, str, list[ToolCall]]:
-        """The answer's text, the thought and the tool calls."""
-        return (self.parser.text, self.parser.thought, self.parser.tool_calls) if self.parser else ("", "", [])
-
-    @property
-    def _room(self) -> int:
-        return self.request.max_tokens - len(self.ids)
+    def _bare(self, text: str) -> str:
+        """The model may put its JSON in a code fence, but the caller gets it without."""
+        return _OPENING.sub("", text, count=1).rstrip("` \t\r\n") if self._is_json else text
 
     def _before_stop(self, canvas: list[int]) -> list[int]:
         return list(takewhile(lambda token: token not in self.request.stop_ids, canvas))

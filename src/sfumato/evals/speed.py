@@ -16,11 +16,13 @@ from torch import Tensor
 from sfumato.cache import Placement, Sequence
 from sfumato.config import SamplerConfig
 from sfumato.denoise import Noise, blank_canvas, step
-from sfumato.engine.events import Finished, Reply
+from sfumato.engine.events import Reply
 from sfumato.engine.graph import Graphed, Pass
 from sfumato.engine.request import Request
 from sfumato.engine.runner import Runner
 from sfumato.engine.scheduler import Scheduler
+from sfumato.engine.work import Program
+from sfumato.engine.writer import Writer
 from sfumato.evals.parts import timed_by_part
 from sfumato.evals.synthetic import REAL_EXPERTS_HIT, FixedRouting
 from sfumato.model import Model
@@ -112,16 +114,20 @@ class Bench:
     def reply(self, steps: int) -> Reply:
         """One canvas in exactly `steps` steps."""
         sampler = SamplerConfig(steps=steps, confidence_threshold=0)
-        request = Request(self.prompt, self.model.config.canvas, 0, sampler, frozenset(), parser=None, drafts=False)
-        *_, last = self.scheduler.run(request)
-        assert isinstance(last, Finished)
-        return last.reply
+        request = Request(self.prompt, self.model.config.canvas, 0, sampler, frozenset())
+
+        def program() -> Program[None]:
+            yield (yield from Writer(self.scheduler.runner, request).write())
+
+        *_, last = self.scheduler.run(program())
+        return last
 
     def _sequence(self) -> Sequence:
-        """The one that the scheduler will use next."""
-        if not self.scheduler.idle:
-            self.scheduler.idle.append(self.scheduler.cache.open())
-        return self.scheduler.idle[-1]
+        """The one that the last reply left, and from which the next takes its prompt."""
+        cache = self.scheduler.cache
+        for other in cache.sequences[:-1]:
+            cache.close(other)
+        return cache.sequences[-1] if cache.sequences else cache.open()
 
 
 def measure(bench: Bench, rounds: int, steps: int) -> Speeds:

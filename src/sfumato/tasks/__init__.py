@@ -1,1 +1,1 @@
-"""Infill, edits and decisions. Each is a prompt, some pins, and a way to read the canvas."""
+"""Each kind of request, from its keywords to a program for the scheduler: replies, infill, edits and decisions."""

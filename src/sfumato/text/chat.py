@@ -26,15 +26,16 @@ def prompt_ids(
     messages: Sequence[Mapping[str, Any]],
     think: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
+    note: str = "",
 ) -> list[int]:
-    """The ids of a conversation, ending where the model is to write next.
+    """The ids of a conversation, ending where the model is to write next. `note` ends the system message.
 
     Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more than
     100 levels deep.
     """
     declarations = "".join(declaration(*tool) for tool in objects(plain(tools, "tools"), "tools"))
     ids = []
-    for run in _SIGN.split("".join(_conversation(read_turns(messages), think, declarations))):
+    for run in _SIGN.split("".join(_conversation(_with_note(read_turns(messages), note), think, declarations))):
         if marker := MARKER_OF_SIGN.get(run):
             ids.append(tokenizer.marker(marker.value))
         elif run:
@@ -46,6 +47,14 @@ def empty_thought(tokenizer: Tokenizer) -> list[int]:
     """How the released model opens a reply when it is not to think."""
     opens, closes = (tokenizer.marker(marker.value) for marker in (Marker.CHANNEL, Marker.CHANNEL_END))
     return [opens, *tokenizer.encode(THOUGHT_LABEL), closes]
+
+
+def _with_note(turns: list[Turn], note: str) -> list[Turn]:
+    if not note:
+        return turns
+    own = turns[0].texts if turns[0].role in ("system", "developer") else None
+    text = "\n\n".join(filter(None, [*(text.strip() for text in own or ()), note]))
+    return [Turn("system", (text,), in_parts=False), *turns[own is not None :]]
 
 
 def _conversation(turns: list[Turn], think: bool, declarations: str) -> Iterator[str]:

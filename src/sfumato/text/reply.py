@@ -39,15 +39,18 @@ class ReplyParser:
     Attributes:
         text: the answer so far, which is all that `feed` and `finish` have returned.
         tool_calls: the calls so far. One that cannot be read goes into the answer as text.
-        stopped: a stop string turned up in the answer, which ends just before it. Later ids are ignored.
+        stopped: a stop string turned up in the answer, which ends just before it: `stop_string`. Later ids are ignored.
         consumed: the number of ids taken, up to and including the one that completed a stop string.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = (), tags: bool = True
+    ) -> None:
+        """Without `tags`, `<think>` is text like any other, as it must be in an answer that has a grammar."""
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stop):
             raise OptionError("stop must hold strings that are not empty")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._tags = tokenizer, tags
         self._markers = {tokenizer.marker(marker.value): marker for marker in Marker}
         self._state = _State.ANSWER
         self._partial = b""  # the first bytes of a character
@@ -57,12 +60,42 @@ class ReplyParser:
         self.text = ""
         self.tool_calls: list[ToolCall] = []
         self.stopped = False
+        self.stop_string: str | None = None
         self.consumed = 0
         self._resume(prompt_ids)
 
     @property
     def thought(self) -> str:
         return self._thought.strip()
+
+    @property
+    def in_thought(self) -> bool:
+        return self._state in _THINKING
+
+    @property
+    def in_tags(self) -> bool:
+        return self._state is _State.TAGGED_THOUGHT
+
+    @property
+    def thinking(self) -> bool:
+        """In a thought, and past its label."""
+        return self._state in (_State.THOUGHT, _State.TAGGED_THOUGHT)
+
+    @property
+    def empty(self) -> bool:
+        """Whether a reply that ended here would have no answer and no call."""
+        trial = self.copy()
+        trial.finish()
+        return not (trial.text.strip() or trial.tool_calls)
+
+    def end_of_thought(self) -> list[int]:
+        tokenizer = self._tokenizer
+        return tokenizer.encode(_THINK_END_TAG) if self.in_tags else [tokenizer.marker(Marker.CHANNEL_END.value)]
+
+    def copy(self) -> "ReplyParser":
+        twin = copy.copy(self)
+        twin.tool_calls = list(self.tool_calls)  # the only field that changes in place
+        return twin
 
     def feed(self, ids: Sequence[int]) -> str:
         """Takes more ids, and returns the answer text that they made final."""
@@ -89,8 +122,7 @@ class ReplyParser:
 
     def preview(self, ids: Sequence[int]) -> str:
         """The answer text that the reply would gain if it ended with `ids`, less a tool call still being written."""
-        trial = copy.copy(self)
-        trial.tool_calls = []  # the only field that changes in place
+        trial = self.copy()
         text = trial.feed(ids)
         return text if trial._state is _State.CALL else text + trial.finish()
 
@@ -169,7 +201,7 @@ class ReplyParser:
                     return rest
             case _State.ANSWER:
                 # The tag counts only before the answer starts: later it is something that the answer talks about.
-                at_start, opening = not (self.text or self._held or self.stopped), text.lstrip()
+                at_start, opening = self._tags and not (self.text or self._held or self.stopped), text.lstrip()
                 if at_start and opening.startswith(_THINK_TAG):
                     self._state = _State.TAGGED_THOUGHT
                     self._begin_thought()
@@ -184,8 +216,9 @@ class ReplyParser:
         if self.stopped:
             return
         text = self._held + text
-        if matches := [at for string in self._stop if (at := text.find(string)) >= 0]:
-            final, self._held, self.stopped = text[: min(matches)], "", True
+        if matches := [(at, string) for string in self._stop if (at := text.find(string)) >= 0]:
+            at, self.stop_string = min(matches)
+            final, self._held, self.stopped = text[:at], "", True
         else:
             final, self._held = _hold_back(text, self._stop)
         self.text += final

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 import tokenizers
 
@@ -57,6 +58,17 @@ class Tokenizer:
         """One token's text. A token that holds part of a character gives U+FFFD."""
         return self.decode([token_id])
 
+    def pieces(self, count: int) -> list[bytes]:
+        """The bytes of the first `count` ids."""
+        return [self._bytes.get(token_id) or self._spell(token_id) for token_id in range(count)]
+
+    @cached_property
+    def byte_ids(self) -> list[int]:
+        """The tokens of one byte each. Where a character has a token of its own, the model is used to that one."""
+        ascii_ids = [ids[0] for byte in range(128) if len(ids := self._encode(chr(byte))) == 1]
+        others = (self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(128, 256))
+        return ascii_ids + [token_id for token_id in others if token_id is not None]
+
     def _encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
@@ -66,13 +78,16 @@ class Tokenizer:
         return [part for character in self.piece(token_id) for part in self._encode(character)]
 
     def _look_up(self, token_id: int) -> bytes:
+        if data := self._spell(token_id):
+            self._bytes[token_id] = data
+        return data
+
+    def _spell(self, token_id: int) -> bytes:
         token = self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
         if token is None:
             return b""
         byte = _BYTE_TOKEN.fullmatch(token)
-        data = bytes.fromhex(byte[1]) if byte else self._backend.decode([token_id], skip_special_tokens=False).encode()
-        self._bytes[token_id] = data
-        return data
+        return bytes.fromhex(byte[1]) if byte else self._backend.decode([token_id], skip_special_tokens=False).encode()
 
 
 def check_unicode(text: str, where: str) -> None:

@@ -109,6 +109,7 @@ def plan(
     *,
     ops: Ops | None = None,
     room: Room | None = None,
+    slots: int = 1,
 ) -> Plan:
     """Without a `context`, the largest that fits. Without `ops`, for the fastest back end. `room` is this machine's."""
     if context is not None:
@@ -117,7 +118,9 @@ def plan(
     largest_first = sorted(range(len(sizes)), key=lambda layer: -sizes[layer])
     counts = [0] if room.card is None else [0, *range(2, len(sizes) + 1)]  # one layer would free only its own buffer
     # Ways to place the experts, the fastest first. Each gives a plan for any context.
-    ways = [partial(_plan, config, footprint, device, dtype, ops, room, frozenset(largest_first[:n])) for n in counts]
+    ways = [
+        partial(_plan, config, footprint, device, dtype, ops, room, slots, frozenset(largest_first[:n])) for n in counts
+    ]
 
     wanted = context or min(AGENT_CONTEXT, config.max_context)
     for way in ways:
@@ -149,6 +152,7 @@ def _plan(
     dtype: torch.dtype,
     ops: Ops | None,
     room: Room,
+    slots: int,
     hosted: frozenset[int],
     context: int,
 ) -> Plan:
@@ -159,11 +163,11 @@ def _plan(
     else:
         backend, cache_dtype = "triton" if device.type == "cuda" else "reference", dtype
     away = [footprint.experts[layer] for layer in hosted]
-    cache = cache_bytes(config, context, chunk_for(device), cache_dtype)
+    cache = cache_bytes(config, context, chunk_for(device), cache_dtype, slots)
     # While a tensor is read and laid out it exists several times over, but the cache has not been made yet.
     reading = 2 * footprint.largest_read
     loading = reading if device.type == "cpu" else 2 * reading
-    workspace = max(workspace_bytes(config, context, backend, device, dtype), loading - cache)
+    workspace = max(workspace_bytes(config, context, backend, device, dtype, slots), loading - cache)
     weights, program = footprint.total - sum(away) + max(away, default=0), program_bytes(config, context, device)
     return Plan(config, device, room, context, hosted, weights, cache, workspace, program, sum(away), reading)
 

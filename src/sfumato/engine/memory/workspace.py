@@ -4,7 +4,7 @@ import torch
 
 from sfumato.config import ModelConfig
 from sfumato.engine.memory.room import INTERPRETER
-from sfumato.engine.runner import chunk_for
+from sfumato.engine.runner import batch_for, chunk_for
 
 _TILE = 1 << 24  # float32 values that the cpu back end's head holds at once, and the twins unpack or score at once
 _GPU_SLACK = 1.5  # PyTorch keeps freed blocks, which seldom suit the next request exactly
@@ -14,14 +14,18 @@ _TOKENIZER_AN_ENTRY = 1536
 _PROMPT_A_TOKEN = 512  # the text, the tokenizer's working copy of it, and lists of ids
 
 
-def workspace_bytes(config: ModelConfig, context: int, backend: str, device: torch.device, dtype: torch.dtype) -> int:
+def workspace_bytes(
+    config: ModelConfig, context: int, backend: str, device: torch.device, dtype: torch.dtype, slots: int = 1
+) -> int:
     """Only a chunk of a prompt is worked on at a time, so beyond a chunk this does not grow with the context."""
     chunk, logits = max(config.canvas, min(chunk_for(device), context)), config.canvas * config.vocab
     if backend == "cpu":
         total = 4 * (chunk * _values_a_row(config) + min(logits, _TILE))
     elif backend == "triton":
         # A step and a commit each have a graph with memory of its own, and run once outside it first.
-        total = dtype.itemsize * ((chunk + 2 * config.canvas) * _values_a_row(config) + 2 * logits)
+        # Batches of 2, 4 and 8 have theirs too.
+        canvases = 2 * batch_for(config, device, slots)
+        total = dtype.itemsize * ((chunk + canvases * config.canvas) * _values_a_row(config) + 2 * logits)
     else:
         # The twins hold a canvas of logits six times over, and a few copies of a slice of weights or of scores.
         scores = chunk * (context + config.canvas) * max(kind.heads for kind in config.layers)

@@ -1,0 +1,31 @@
+"""Which pages of one pool are in use. Sequences that begin alike share pages, so users are counted."""
+
+from collections.abc import Iterable
+
+PAGE = 64  # tokens
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.size, self.users = size, [0] * size
+        self.free = list(reversed(range(size)))
+        self.touched = 0  # no page from here on has ever been written
+
+    def take(self) -> int:
+        page = self.free.pop()
+        self.users[page], self.touched = 1, max(self.touched, page + 1)
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.users[page] += 1
+
+    def release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.users[page] -= 1
+            if not self.users[page]:
+                self.free.append(page)
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)

@@ -1,0 +1,49 @@
+"""From `tools` and `tool_choice` to what the rules enforce."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from sfumato.errors import OptionError, SfumatoError
+from sfumato.tasks.desk import Desk, Messages
+
+if TYPE_CHECKING:
+    from sfumato.denoise.grammar import Call
+
+Calling = Literal["auto", "none", "required"]
+
+
+def read_calling(desk: Desk, tools: Messages | None, choice: Any) -> tuple[Calling, "Call | None", list[str]]:
+    """Whether a call may or must come, its grammar if it has one, and notes. The chat format has checked `tools`."""
+    functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
+    calling, names = _chosen(choice, list(functions))
+    if calling == "none" or (calling == "auto" and not any(function.get("strict") for function in functions.values())):
+        return calling, None, []
+    from sfumato.denoise.grammar import call_to, read_schema
+
+    schemas, notes = {}, []
+    for name in names:
+        function, schemas[name] = functions[name], {}
+        if function.get("strict") or calling == "required":
+            try:
+                schema = read_schema(function.get("parameters") or {"additionalProperties": False}, f"tools.{name:.40}")
+                call_to(desk.tokenizer, {name: schema})
+                schemas[name] = schema
+            except SfumatoError as error:
+                if function.get("strict"):
+                    raise
+                notes.append(f"the arguments of {name:.40} are not held to its schema: {error}")
+    return calling, call_to(desk.tokenizer, schemas), notes
+
+
+def _chosen(choice: Any, declared: list[str]) -> tuple[Calling, list[str]]:
+    if choice is None or choice in ("auto", "none"):
+        return choice or "auto", declared
+    if not declared:
+        raise OptionError("tool_choice asks for a call, but there are no tools")
+    if choice == "required":
+        return "required", declared
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else choice
+    if name not in declared:
+        raise OptionError(f"tool_choice must be 'auto', 'none', 'required' or a tool's name, not {name!r:.60}")
+    return "required", [name]
