@@ -48,12 +48,13 @@ class ModelOptions:
     threads: Threads = None
     quantize: Quantize = None
 
-    def load(self) -> "LLM":
+    def load(self, slots: int = 1) -> "LLM":
+        """The cache gets room for `slots` long requests at once."""
         from sfumato.api import load_with
         from sfumato.engine.loader import Loader
 
         with closing(Meter("loading", _BIG_MODEL)) as meter:
-            return load_with(Loader(**dataclasses.asdict(self)), _announce, meter)
+            return load_with(Loader(**dataclasses.asdict(self), slots=slots), _announce, meter)
 
 
 def _announce(checkpoint: "Checkpoint", plan: "Plan") -> None:
