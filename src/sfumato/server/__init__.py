@@ -1,0 +1,1 @@
+"""`sfumato serve`: each API's routes are thin translations onto one `Order`, which the `Service` runs."""

@@ -1,0 +1,38 @@
+"""Puts the routes behind the gate."""
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import sfumato
+from sfumato.api import LLM
+from sfumato.server.errors import ApiError, explain
+from sfumato.server.gate import Gate
+from sfumato.server.service import Service
+from sfumato.server.settings import Settings
+from sfumato.server.wire import Json, refusal
+
+ROUTERS: list[APIRouter] = []
+
+
+def create_app(llm: LLM, settings: Settings | None = None) -> FastAPI:
+    service = Service(llm, settings or Settings())
+    # FastAPI's own documentation pages load their scripts from another site.
+    app = FastAPI(title="sfumato", version=sfumato.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.state.service = service
+    for router in ROUTERS:
+        app.include_router(router)
+    for kind in (RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Gate, service=service)
+    if origins := service.settings.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+async def _refuse(http: Request, error: Exception) -> Json:
+    failure, path = explain(error), http.scope["path"]
+    if failure.status in (404, 405):
+        failure = ApiError(failure.status, f"there is no route {http.method} {path!r:.80}", headers=failure.headers)
+    return refusal(failure, path)

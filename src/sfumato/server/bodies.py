@@ -1,0 +1,50 @@
+"""What the request bodies of all routes share: sfumato's own options, and the treatment of unknown fields."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from sfumato.config import MAX_STEPS
+
+_MOST_IGNORED = 64  # names in a report
+
+
+class Own(BaseModel):
+    """sfumato's own options, as in `llm.generate`. A misspelt one is refused."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, title="SfumatoOptions")
+
+    mode: Literal["diffusion", "causal", "verified"] | None = None
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
+    entropy_bound: float | None = None
+    t_min: float | None = None
+    t_max: float | None = None
+    stability_threshold: int | None = None
+    confidence_threshold: float | None = None
+    # For chat:
+    think_budget: int | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+    pins: dict[int, int | str] | None = None
+    allow_empty: bool | None = None
+    # For holes:
+    strategy: Literal["anchor", "slots"] | None = None
+    length: int | None = None
+
+
+class Part(BaseModel):
+    """An object inside a body. Clients add fields all the time, so unknown ones are accepted."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+
+class Body(Part):
+    """A route declares the fields that it acts on. Any other is accepted, and reported as ignored."""
+
+    model: str | None = Field(None, description="Any name will do: there is one model.")
+    sfumato: Own | None = None
+
+    @property
+    def ignored(self) -> list[str]:
+        extra: dict[str, Any] = self.model_extra or {}
+        return [name[:64] for name, value in extra.items() if value is not None][:_MOST_IGNORED]

@@ -1,0 +1,50 @@
+"""The numbers behind /metrics. Each server has its own registry, and the engine's are read when they are asked for."""
+
+from collections.abc import Iterator, Sized
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sfumato.engine.events import Reply
+from sfumato.engine.scheduler import Scheduler
+from sfumato.tasks.decide import Decisions
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)  # from a GPU's canvas to a CPU's
+
+
+class Metrics(Collector):
+    def __init__(self, scheduler: Scheduler, held: Sized) -> None:
+        self._scheduler, self._held = scheduler, held
+        self.registry = own = CollectorRegistry()
+        own.register(self)
+        ProcessCollector(registry=own)
+        self.requests = Counter("sfumato_requests", "Requests; 499 is a hang-up.", ["route", "status"], registry=own)
+        self._tokens = Counter("sfumato_tokens", "Tokens of finished requests.", ["kind"], registry=own)
+        self._steps = Counter("sfumato_steps", "Denoising steps of finished requests.", registry=own)
+        self._total = Histogram("sfumato_request_seconds", "From admission to the end.", buckets=_SECONDS, registry=own)
+        self._first = Histogram(
+            "sfumato_first_token_seconds", "From admission to the first final text.", buckets=_SECONDS, registry=own
+        )
+
+    def finished(self, result: Reply | Decisions, seconds: float) -> None:
+        for kind in ("prompt", "cached", "completion"):
+            self._tokens.labels(kind).inc(getattr(result.usage, f"{kind}_tokens"))
+        self._total.observe(seconds)
+        if isinstance(result, Reply):
+            self._steps.inc(result.steps)
+            self._first.observe(seconds - (result.timings.total - result.timings.first_token))
+
+    def collect(self) -> Iterator[Metric]:
+        totals, cache = self._scheduler.rounds.totals, self._scheduler.cache
+        yield GaugeMetricFamily("sfumato_requests_held", "Requests that are running or waiting.", len(self._held))
+        yield CounterMetricFamily("sfumato_passes", "Forward passes after the prompts'.", totals.passes)
+        yield CounterMetricFamily("sfumato_pass_shares", "Requests served, summed over passes.", totals.shares)
+        yield CounterMetricFamily("sfumato_encoded_tokens", "Tokens encoded into the cache.", totals.prefilled)
+        pages = GaugeMetricFamily(
+            "sfumato_cache_pages", "Used ones include the prefix cache.", labels=["pool", "state"]
+        )
+        for name, pool in (("global", cache.full), ("sliding", cache.sliding)):
+            pages.add_metric([name, "free"], len(pool.free))
+            pages.add_metric([name, "used"], pool.size - len(pool.free))
+        yield pages

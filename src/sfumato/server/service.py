@@ -1,0 +1,124 @@
+"""Admits orders and runs them. This is the only part of the server that reaches inside the `LLM`."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from starlette.requests import Request
+
+from sfumato.api import LLM
+from sfumato.engine.events import Finished, Reply
+from sfumato.errors import ContextError
+from sfumato.server.errors import ApiError, Overflow
+from sfumato.server.metrics import Metrics
+from sfumato.server.order import Order
+from sfumato.server.settings import Settings
+from sfumato.tasks.decide import Decisions
+
+TICKETS = "sfumato.tickets"  # in a request's scope: those that the gate closes when it ends, however it ends
+
+
+class Service:
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self.llm, self.settings, self.desk, self.scheduler = llm, settings, llm._desk, llm._scheduler
+        self.tickets: set[Ticket] = set()
+        self.metrics = Metrics(self.scheduler, self.tickets)
+        self.started, self.draining = int(time.time()), False
+        self._busy_since = time.monotonic()
+
+    def enter(self, order: Order) -> "Ticket":
+        if self.draining:
+            raise ApiError(503, "the server is shutting down", "shutting_down", headers={"Retry-After": "5"})
+        if len(self.tickets) >= self.settings.queue:
+            message = f"the queue is full, with {len(self.tickets)} requests; try again shortly"
+            raise ApiError(429, message, "queue_full", headers={"Retry-After": "1"})
+        if not self.tickets:
+            self._busy_since = time.monotonic()
+        self.tickets.add(ticket := Ticket(self, order))
+        return ticket
+
+    @property
+    def silence(self) -> float:
+        """Seconds for which the engine has had work and finished no pass."""
+        if not self.scheduler.turning and not any(job.runnable for job in list(self.scheduler.jobs)):
+            return 0.0
+        return time.monotonic() - max(self._busy_since, self.scheduler.rounds.totals.last_pass)
+
+
+class Ticket:
+    """An admitted order. Its work starts when its events are first awaited."""
+
+    def __init__(self, service: Service, order: Order) -> None:
+        self.service, self.order, self.began = service, order, time.perf_counter()
+        self._events: AsyncGenerator[Any, None] | None = None
+
+    async def prepare(self) -> None:
+        try:
+            program = await asyncio.to_thread(self.order.program, self.service.desk)
+        except ContextError as error:
+            raise Overflow(error, self.service.llm.context) from None
+        self._events = self._watched(self.service.scheduler.arun(program))
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        """Drafts if the order asks for them, Commits, then Finished; or for `Decide`, one Decisions."""
+        assert self._events
+        return self._events
+
+    async def result(self) -> Any:
+        """The `Reply`, or the `Decisions`."""
+        async for event in self:
+            last = event
+        return last.reply if isinstance(last, Finished) else last
+
+    def report(self, result: Reply | Decisions | None = None) -> dict[str, Any]:
+        """What every answer carries under the key `sfumato`."""
+        report: dict[str, Any] = {"ignored": self.order.ignored, "notes": []}
+        if isinstance(result, Reply):
+            report |= {"notes": result.notes, "seed": result.seed, "steps": result.steps, "repairs": result.repairs}
+        return report | ({"forward_passes": result.forward_passes} if result else {})
+
+    async def close(self) -> None:
+        self.service.tickets.discard(self)
+        if self._events:
+            await self._events.aclose()
+
+    async def _watched(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        async with aclosing(events):
+            try:
+                async for event in events:
+                    if isinstance(event, Finished | Decisions):
+                        result = event.reply if isinstance(event, Finished) else event
+                        self.service.metrics.finished(result, time.perf_counter() - self.began)
+                    yield event
+            except ContextError as error:  # a later hole's prompt is only built on the way
+                raise Overflow(error, self.service.llm.context) from None
+        self.service.tickets.discard(self)  # before the client can see its answer, and ask again
+
+
+def service_of(http: Request) -> Service:
+    return http.app.state.service
+
+
+async def admit(http: Request, order: Order) -> Ticket:
+    """Raises whatever is wrong with the order, so a stream that begins has a valid one."""
+    ticket = service_of(http).enter(order)
+    http.scope[TICKETS].append(ticket)
+    await ticket.prepare()
+    return ticket
+
+
+def timings(reply: Reply) -> dict[str, float]:
+    """As llama.cpp reports them. The rate is of delivered tokens over wall time."""
+    usage, prefill = reply.usage, reply.timings.prefill
+    parts = {
+        "prompt": (usage.prompt_tokens - usage.cached_tokens, prefill),
+        "predicted": (usage.completion_tokens, reply.timings.total - prefill),
+    }
+    result: dict[str, float] = {"cache_n": usage.cached_tokens}
+    for name, (count, seconds) in parts.items():
+        result[f"{name}_n"], result[f"{name}_ms"] = count, 1000 * seconds
+        result[f"{name}_per_token_ms"] = 1000 * seconds / count if count else 0.0
+        result[f"{name}_per_second"] = count / seconds if seconds > 0 else 0.0
+    return result
