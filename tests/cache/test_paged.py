@@ -1,5 +1,5 @@
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sfumato.cache import PAGE, Cache, cache_bytes
@@ -10,29 +10,41 @@ CONFIG = ModelConfig(
     canvas=32, is_sliding=(True, False),
     sliding=AttentionConfig(1, 1, 2, 1e4, window=WINDOW), full=AttentionConfig(1, 1, 2, 1e6)
 )  # fmt: skip
-ACTIONS = st.tuples(st.integers(0, 2), st.sampled_from(["grow", "grow", "grow", "rewind"]), st.integers(1, CHUNK))
+ACTIONS = st.tuples(
+    st.integers(0, 2), st.sampled_from(["grow", "grow", "grow", "rewind", "share"]), st.integers(1, CHUNK)
+)
 
 
 def new_cache():
     return Cache(CONFIG, CONTEXT, CHUNK, torch.device("cpu"), torch.float32)
 
 
+@settings(max_examples=40, deadline=None)
 @given(st.lists(ACTIONS, min_size=30, max_size=120))
-def test_no_page_is_lost_or_shared_and_every_window_is_held(actions):
+def test_no_page_is_lost_and_every_window_holds_its_own_tokens(actions):
     cache = new_cache()
-    full, sliding = sorted(cache.free_full), sorted(cache.free_sliding)
     sequences = [cache.open() for _ in range(3)]
-    for which, action, tokens in actions:
-        own = sequences[which]
+    for number, (which, action, tokens) in enumerate(actions):
+        own, other = sequences[which], sequences[which - 1]
         if action == "rewind":
             cache.rewind(own, max(0, len(own.ids) - 2 * tokens))
+        elif action == "share":
+            if cache.holds_window(other, length := max(0, len(other.ids) - tokens)):
+                cache.share(other, length, own)
         elif len(own.ids) + tokens <= CONTEXT:
             cache.reserve(own, tokens)
-            own.ids += [0] * tokens
-        assert sorted(cache.free_full + [page for s in sequences for page in s.full]) == full
-        assert sorted(cache.free_sliding + [page for s in sequences for page in s.sliding[s.evicted :]]) == sliding
-        for s in sequences:
-            assert s.evicted * PAGE <= max(0, len(s.ids) - WINDOW + 1) and len(s.full) * PAGE >= len(s.ids)
+            at = torch.arange(len(own.ids), len(own.ids) + tokens)
+            for layer, pages in zip(cache.storage, (own.sliding, own.full), strict=True):
+                layer[0, torch.tensor(pages)[at // PAGE], at % PAGE] = number
+            own.ids += [number] * tokens
+        for pool, layer, sliding in ((cache.sliding, cache.storage[0], True), (cache.full, cache.storage[1], False)):
+            held = {s: list(s.sliding[s.evicted :] if sliding else s.full) for s in sequences}
+            assert pool.users == [sum(pages.count(page) for pages in held.values()) for page in range(pool.size)]
+            assert sorted(pool.free) == [page for page, users in enumerate(pool.users) if not users]
+            for s, pages in held.items():
+                wanted = s.ids[sliding * s.evicted * PAGE :]
+                assert layer[0, pages, :, 0, 0].flatten()[: len(wanted)].tolist() == wanted
+                assert s.evicted * PAGE <= max(0, len(s.ids) - WINDOW + 1)
 
 
 def test_the_last_canvas_can_always_be_rolled_back():

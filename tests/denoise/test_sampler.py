@@ -65,7 +65,7 @@ def test_entropy_acceptance_and_stopping_over_several_canvases(settling, backend
 def test_rejected_positions_get_the_noise_of_their_step(tiny):
     llm = sfumato.load(tiny, device="cpu")
     drafts = [e for e in llm.stream([7], max_tokens=1, seed=5, steps=4) if isinstance(e, sfumato.Draft)]
-    noise = Noise(5, 0, llm._config, SamplerConfig(), CPU)
+    noise = Noise(5, 0, llm._desk.config, SamplerConfig(), CPU)
     assert drafts[0].input_ids == noise.start[0].tolist()
     for before, after in pairwise(drafts):
         rejected = ~torch.tensor(before.accepted)

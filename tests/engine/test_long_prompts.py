@@ -25,9 +25,9 @@ def fresh(tiny, **options):
 @pytest.mark.parametrize(
     ("length", "told"), [(1, [0, 1]), (511, [0, 511]), (512, [0, 512]), (513, [0, 512, 513]), (1024, [0, 512, 1024])]
 )
-def test_progress_comes_between_chunks_without_the_lock_and_changes_nothing(tiny, length, told):
+def test_progress_comes_between_chunks_outside_any_round_and_changes_nothing(tiny, length, told):
     llm, calls = fresh(tiny), []
-    reply = llm.generate(ids(length), progress=lambda *at: calls.append((*at, llm._scheduler.lock.locked())), **SHORT)
+    reply = llm.generate(ids(length), progress=lambda *at: calls.append((*at, llm._scheduler.turning)), **SHORT)
     assert calls == [(done, length, False) for done in told]
     assert reply.token_ids == fresh(tiny).generate(ids(length), **SHORT).token_ids
 
@@ -99,8 +99,8 @@ def test_attention_in_spans_equals_attention_at_once(tiny, monkeypatch, span):
 
 def test_a_text_of_many_contexts_is_refused_without_being_tokenised_whole(tiny, monkeypatch):
     llm, seen = fresh(tiny), []
-    encode = llm._tokenizer.encode
-    monkeypatch.setattr(llm._tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
+    encode = llm._desk.tokenizer.encode
+    monkeypatch.setattr(llm._desk.tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
     with pytest.raises(sfumato.ContextError, match=r"over \d+ tokens, but the context holds 2048"):
         llm.generate("word " * 1_000_000)
     assert sum(seen) < 100_000

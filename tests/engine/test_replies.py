@@ -36,7 +36,7 @@ TEXT = "abcdefghijklmnopqrst"
 @pytest.mark.parametrize("stop_id", [1, 106, 50])
 @pytest.mark.parametrize("length", [0, 7, 8, 9, 20])
 def test_a_reply_runs_canvas_after_canvas_to_a_stop_id(scripted, stop_id, length):
-    reply = scripted([TEXT[:length], stop_id, "never"]).generate("Hi")
+    reply = scripted([TEXT[:length], stop_id, "never"]).generate("Hi", allow_empty=True)
     canvases = length // 8 + 1
     assert (reply.text, reply.finish_reason, reply.usage.completion_tokens) == (TEXT[:length], "stop", length)
     assert (reply.steps, reply.forward_passes) == (2 * canvases, 3 * canvases - 1)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sfumato.denoise.grammar import Call, Form
 
 _MOST_NUDGES = 4  # a model that ends an empty reply this often is let be
+_MOST_BLANKS = 16
 
 
 @dataclass
@@ -94,6 +95,10 @@ class Rules:
             allowed = torch.ones(len(logits), dtype=torch.bool)
             allowed[[token for token in self._special if token < len(logits)]] = False
             allowed[list(self.stop_ids)] = self._may_end()
+            for _ in range(_MOST_BLANKS):
+                if not ends or self.tokenizer.piece(token := pick(allowed)).strip():
+                    break
+                allowed[token] = False  # a space would leave the reply as empty as it was
             token, self.nudges = pick(allowed), self.nudges + ends
         self._advance([token])
         return token
@@ -143,7 +148,7 @@ class Rules:
         if token not in self._special:
             return self._take_text([token]) == 1
         if marker is Marker.CALL:
-            if self.calling == "none" or (self.form and self.form.written):
+            if self.calling == "none" or (self.form and (self.form.written or not self.new_call)):
                 return False
             self.call = self.new_call and self.new_call.copy()
             return True

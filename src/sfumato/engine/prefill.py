@@ -11,16 +11,14 @@ def prefill(runner: Runner, prompt: list[int], length: int, progress: Progress |
     encoded = 0
     if progress:
         held = yield Find(prompt, length)
-        done = len(held.sequence.ids)
-        while done < length:
+        for done in range(len(held.sequence.ids), length, runner.chunk):
             yield Progressed(progress, done, len(prompt))
-            # Two long prompts would take each other's pages for ever, so one that has lost them does not pause again.
-            held = yield Find(prompt, length)
-            done = length if len(held.sequence.ids) < done else min(len(held.sequence.ids) + runner.chunk, length)
-            if done < length:
-                held = yield Hold(prompt, done, last=False)
+            if done + runner.chunk < length:
+                held = yield Hold(prompt, done + runner.chunk, last=False)
                 encoded += held.encoded
                 runner.wait()
+            if held.encoded > runner.chunk:
+                break  # its pages were taken during the pause, and would be again
     held = yield Hold(prompt, length)
     runner.wait()
     if progress:

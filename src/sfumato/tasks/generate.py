@@ -49,7 +49,7 @@ def generate(
         raise OptionError("think and tools are part of the chat format; a prompt of token ids is used as it is")
     else:
         ids = desk.fitting(desk.checked(prompt, "prompt"))
-    calling, new_call, notes = read_calling(desk, tools, tool_choice)
+    calling, new_call, notes = read_calling(desk, tools, tool_choice, form is not None)
     fixed = _pins(desk, pins, desk.context - len(ids))
     if form and options.stops:
         raise OptionError(f"stop cannot be used with {form.name}: the answer would be cut before it is valid")

@@ -163,7 +163,9 @@ class Gap:
         body, anchor = self._unfenced(written), self.tokenizer.decode(self.tokenizer.encode(self.hole.anchor))
         if not anchor:
             return len(body)
-        # The hole's own text may hold the anchor, so the best place is the one that goes on most like the file.
+        if body.rstrip().endswith(anchor):
+            return len(body.rstrip()) - len(anchor)
+        # It wrote on past the anchor. The hole's text may hold that too, so take the place most like the file.
         places = [found.start() for found in re.finditer(f"(?={re.escape(anchor)})", written)]
         if places:
             return max(places, key=lambda at: (len(commonprefix([body[at:], anchor + self.hole.after])), at))  # noqa: RUF071

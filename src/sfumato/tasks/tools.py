@@ -12,11 +12,15 @@ if TYPE_CHECKING:
 Calling = Literal["auto", "none", "required"]
 
 
-def read_calling(desk: Desk, tools: Messages | None, choice: Any) -> tuple[Calling, "Call | None", list[str]]:
+def read_calling(
+    desk: Desk, tools: Messages | None, choice: Any, has_form: bool
+) -> tuple[Calling, "Call | None", list[str]]:
     """Whether a call may or must come, its grammar if it has one, and notes. The chat format has checked `tools`."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools or ()}
     calling, names = _chosen(choice, list(functions))
-    if calling == "none" or (calling == "auto" and not any(function.get("strict") for function in functions.values())):
+    # A call that cannot be read is returned as text, which an answer with a form has no place for.
+    enforced = calling == "required" or has_form or any(function.get("strict") for function in functions.values())
+    if calling == "none" or not names or not enforced:
         return calling, None, []
     from sfumato.denoise.grammar import call_to, read_schema
 

@@ -102,7 +102,12 @@ class Form:
 
 
 def of_schema(vocabulary: Vocabulary, schema: Schema) -> Form:
-    return _form(vocabulary, f"{_FENCED}value: %json {json.dumps(tightened(schema, 'schema'))}", "schema")
+    form = _form(vocabulary, f"{_FENCED}value: %json {json.dumps(tightened(schema, 'schema'))}", "schema")
+    probe = form.copy()  # a fence can always be written, so look at what may follow one
+    probe.take(vocabulary.tokenizer.encode("```\n"))
+    probe.matcher.compute_bitmask()
+    check(probe.matcher, "schema")
+    return form
 
 
 def of_regex(vocabulary: Vocabulary, regex: object) -> Form:

@@ -14,6 +14,15 @@ _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?')
 # JSON lets a number go on for ever, and a float keeps only 17 digits of it.
 _RUNAWAY = re.compile(rb"[0-9]{25}|[0-9][eE][-+]?[0-9]{3}")
 _LONGEST_RUNAWAY = 25
+_REWORDED = {  # so that each error names the keyword at fault
+    r"^at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>": "",
+    r"Unimplemented keys": "unsupported keywords",
+    r"^(invalid regex .*)?regex parse error:": "its pattern cannot be read:",
+    r"oneOf constraints.*": "oneOf needs options that cannot both match; use anyOf",
+    r"^Pointer": "$ref",
+    r"Failed to generate regex for (\w+) range": r"minimum or maximum is too large for a \1",
+    r"NoExtension\w*": "nothing matches it",
+}
 
 
 @dataclass
@@ -42,16 +51,20 @@ def compiled(words: LLTokenizer, lark: str, name: str) -> LLMatcher:
 @lru_cache(32)
 def _compiled(words: LLTokenizer, lark: str, name: str) -> LLMatcher:
     matcher = LLMatcher(words, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-    matcher.deep_copy().compute_bitmask()
-    check(matcher, name)
+    trial = matcher.deep_copy()
+    trial.compute_bitmask()  # some grammars turn out to be empty or too complex only now
+    check(trial, name)
     return matcher
 
 
 def check(matcher: LLMatcher, name: str) -> None:
-    if matcher.is_error():
-        lines = [line.strip() for line in matcher.get_error().splitlines() if not re.match(r"\s*(\d+ )?\|", line)]
-        cause = re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", "", " ".join(lines))
-        raise OptionError(f"{name} cannot be enforced: {cause.strip():.300}")
+    if not matcher.is_error():
+        return
+    lines = [line.strip() for line in matcher.get_error().splitlines() if not re.match(r"\s*(\d+ )?\||[\s^]*$", line)]
+    cause = " ".join(lines)
+    for theirs, ours in _REWORDED.items():
+        cause = re.sub(theirs, ours, cause)
+    raise OptionError(f"{name} cannot be enforced: {cause.strip():.300}")
 
 
 def runs_away(written: bytes, more: bytes) -> bool:

@@ -101,10 +101,11 @@ def _tighten(node: Schema, close: bool) -> None:
         node["allOf"] = [*_list(node, "allOf"), {"pattern": f"^{_FORMATS[name]}$"}]
     if node.get("type") != "integer":
         # 0.99999999999999999 is below 1 as text, and 1 once it is read.
-        for key, inward in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
-            if _is_number(bound := node.get(key)) and abs(bound) < 1e12:
-                places = 12 - int(math.log10(max(1, abs(bound))))
-                node[key] = round(bound + inward * 10**-places, places)
+        for key, inward, tighter in (("Minimum", 1, max), ("Maximum", -1, min)):
+            if _is_number(bound := node.get(f"exclusive{key}")) and abs(bound) < 1e12:
+                places, other = 12 - int(math.log10(max(1, abs(bound)))), node.get(key.lower())
+                inside = round(node.pop(f"exclusive{key}") + inward * 10**-places, places)
+                node[key.lower()] = tighter(inside, other) if _is_number(other) else inside
     listed = node.get("properties")
     if close and listed and isinstance(listed, dict) and not _OPENERS & node.keys():
         node["properties"] = listed | {name: {} for name in map(str, _list(node, "required")) if name not in listed}
