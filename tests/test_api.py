@@ -125,7 +125,7 @@ def test_quantize_packs_the_weights_and_stays_close(tiny, llm, quantize, limit):
 def test_generating_needs_nothing_from_the_terminal_or_test_rows(tiny):
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["typer", "rich", "pydantic", "llguidance", "fastapi", "gguf", "transformers", "triton"]))
+sys.modules.update(dict.fromkeys("typer rich pydantic llguidance fastapi gguf transformers triton".split()))
 import sfumato
 print(sfumato.load({str(tiny)!r}, device="cpu").generate("Hi", max_tokens=3, seed=0, steps=1).usage.completion_tokens)
 """

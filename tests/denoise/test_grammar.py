@@ -32,7 +32,8 @@ def random_llm(tmp_path_factory):
 
 
 def validate(value, schema):
-    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(value)
+    validator = jsonschema.Draft202012Validator
+    validator(schema, format_checker=validator.FORMAT_CHECKER).validate(value)
 
 
 def settings(seed):

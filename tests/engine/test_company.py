@@ -30,7 +30,8 @@ def together(llm, requests, quitting=()):
         async for event in llm.astream(prompt, **options):
             if index in quitting:
                 return None
-        return event.reply.token_ids
+            if isinstance(event, sfumato.Finished):
+                return event.reply.token_ids
 
     async def main():
         return await asyncio.gather(*(one(n, *request) for n, request in enumerate(requests)), return_exceptions=True)

@@ -142,8 +142,10 @@ def test_an_edit_deep_in_a_long_file_and_one_that_is_cut_off():
     [
         ("infill", (None, ""), {}, "prefix"), ("infill", ("", "\udc80"), {}, "suffix"),
         ("infill", ("a", "b"), {"strategy": "x"}, "strategy"), ("infill", ("a", "b"), {"length": 120}, "canvas"),
-        ("infill", ("a", "b"), {"length": 1, "mode": "causal"}, "mode"), ("infill", ("a", "b"), {"think": True}, "think"),
-        ("infill", ("a", "b"), {"drafts": True}, "drafts"), ("fill", ("a",), {}, "holes"), ("fill", ("a", ""), {}, "hole"),
+        ("infill", ("a", "b"), {"length": 1, "mode": "causal"}, "mode"),
+        ("infill", ("a", "b"), {"think": True}, "think"),
+        ("infill", ("a", "b"), {"drafts": True}, "drafts"), ("fill", ("a",), {}, "holes"),
+        ("fill", ("a", ""), {}, "hole"),
         ("edit", ("a\n", " "), {}, "instruction"), ("edit", ("a\n", "x", 2), {}, "lines"),
         ("edit", ("a\nb\n", "x", (2, 1)), {}, "lines"), ("edit", ("a\n", "x", "1"), {}, "lines"),
         ("edit", (FILE, "x"), {}, "context"), ("edit", ("a", "x"), {"stop": "b"}, "stop"),

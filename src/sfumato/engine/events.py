@@ -1,10 +1,12 @@
 """What a generation tells its listener. The terminal, traces and the Python API all read this one stream."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from sfumato.denoise.sample import Logprob
 from sfumato.text import ToolCall
+
+if TYPE_CHECKING:  # the command line reads events, and must start without torch
+    from sfumato.denoise.sample import Logprob
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -39,7 +41,7 @@ class Reply:
     usage: Usage
     timings: Timings
     confidence: list[float] = field(default_factory=list)  # for each token, e to the minus entropy
-    logprobs: list[Logprob] | None = None  # for each token, if they were asked for
+    logprobs: "list[Logprob] | None" = None  # for each token, if they were asked for
     stop_string: str | None = None  # the one that ended the answer
     repairs: int = 0  # times that a canvas broke a rule
     notes: list[str] = field(default_factory=list)  # a sentence for each fallback
@@ -66,7 +68,7 @@ class Commit:
     token_ids: list[int]
     thought: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    logprobs: list[Logprob] | None = None
+    logprobs: "list[Logprob] | None" = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 from sfumato.api import load
 from sfumato.config import check_integer
 from sfumato.errors import OptionError, SfumatoError
-from sfumato.evals.tasks.score import held_out_trials, score, trials_from_file
+from sfumato.evals.tasks.abilities import abilities
+from sfumato.evals.tasks.score import Score, held_out_trials, score, trials_from_file
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -32,15 +33,21 @@ def _report(options: argparse.Namespace) -> None:
         tasks = [(options.puzzles.name, trials_from_file(options.puzzles)[:cases])]
     else:
         tasks = [(name, trials) for name, trials in held_out_trials(cases) if options.only in name]
-    if not tasks:
+    attempts = [(name, attempt) for name, attempt in abilities() if options.only in name and not options.puzzles]
+    if not tasks and not attempts:
         raise OptionError(f"no task's name holds {options.only!r}")
     llm = load(
         options.model, options.device, backend=options.backend, threads=options.threads, quantize=options.quantize
     )
-    print(f"{'task':<28}{'cases':>6}{'exact':>8}{'steps':>7}")
+    print(f"{'task':<28}{'cases':>6}{'exact':>8}{'steps':>7}{'passes':>8}")
     for name, trials in tasks:
-        result = score(llm, trials)
-        print(f"{name:<28}{result.cases:>6}{result.exact:>8.1%}{result.steps:>7.1f}", flush=True)
+        _print(name, score(llm, trials))
+    for name, attempt in attempts:
+        _print(name, Score.of([attempt(llm, number) for number in range(cases)]))
+
+
+def _print(name: str, result: Score) -> None:
+    print(f"{name:<28}{result.cases:>6}{result.exact:>8.1%}{result.steps:>7.1f}{result.passes:>8.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,19 @@ def request(rng: Random, first: object, last: object) -> str:
     return recase(rng, expand(rng, template).format(first, last))
 
 
+def short(rng: Random) -> Case:
+    first, last = sorted(rng.sample(range(10), 2))
+    return _case(rng, first, last)
+
+
 def count(rng: Random) -> Case:
     first, last = sorted(rng.randint(0, HIGHEST) for _ in range(2))
     if rng.random() < 0.25:  # what people ask for most
         first, last = rng.choice((1, 1, 1, 0, 10)), rng.choice((100, 10 * rng.randint(1, 20), max(last, 10)))
     elif rng.random() < 0.2:  # a few ranges in a thousand, if left to chance
         first, last = sorted((rng.choice((0, 1, 1, rng.randint(0, 9))), rng.randint(1, 12)))
+    return _case(rng, first, last)
+
+
+def _case(rng: Random, first: int, last: int) -> Case:
     return Case("count", request(rng, first, last), ", ".join(map(str, range(first, last + 1))))

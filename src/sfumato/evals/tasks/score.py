@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
+from statistics import fmean
 from typing import NamedTuple
 
 from sfumato.api import LLM
 from sfumato.errors import OptionError
 from sfumato.evals.tasks import conversation, counting, extraction, other, puzzles, sudoku
+from sfumato.evals.tasks.abilities import Outcome, outcome
 from sfumato.evals.tasks.case import Case
 from sfumato.evals.tasks.puzzles import Puzzle
 
@@ -24,17 +26,21 @@ class Score(NamedTuple):
     cases: int
     exact: float  # a share, from 0 to 1
     steps: float  # denoising steps a reply
+    passes: float  # those, and the causal passes after the prompt's
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome]) -> "Score":
+        return cls(len(outcomes), *map(fmean, zip(*outcomes, strict=True)))
 
 
 def score(llm: LLM, trials: Sequence[Trial]) -> Score:
-    right = steps = 0
+    outcomes = []
     for seed, trial in enumerate(trials):
         # A reply that runs on is already wrong, so it need not be waited for.
         most = len(llm.tokenize(trial.reply)) + 16
         reply = llm.generate(trial.messages, seed=seed, think=trial.think, max_tokens=most)
-        right += reply.text == trial.reply and reply.finish_reason == "stop"
-        steps += reply.steps
-    return Score(len(trials), right / len(trials), steps / len(trials))
+        outcomes.append(outcome(reply, reply.text == trial.reply))
+    return Score.of(outcomes)
 
 
 def held_out_trials(cases: int) -> Iterator[tuple[str, list[Trial]]]:
@@ -58,6 +64,7 @@ def held_out_trials(cases: int) -> Iterator[tuple[str, list[Trial]]]:
         "extraction": extraction.held_out,
         "extraction, new phrasings": partial(extraction.held_out, new_phrasing=True),
         "counting": counting.count,
+        "counting, short": counting.short,
         "other": other.held_out,
     }
     for name, make in alone.items():
