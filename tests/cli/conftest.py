@@ -1,37 +1,109 @@
+import io
 import os
+import runpy
 import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from denoiser import scripted_llm
 
 import sfumato
 from sfumato.cli import main
+from sfumato.cli.escapes import WRAP_ON
+from sfumato.cli.options import ModelOptions
 
 SCRIPTED = [sys.executable, str(Path(__file__).with_name("scripted.py"))]
 ENVIRONMENT = {"TERM": "xterm-256color", "PYTHONUTF8": "1", "PYTHONPATH": str(Path(sfumato.__file__).parents[1])}
 
 
 @pytest.fixture
-def invoke(capfd):
-    """Runs the command line in this process, which has torch loaded already."""
+def invoke(capfdbinary):
+    """Runs the command line in this process, which has torch loaded already. `data` is `out` as bytes."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
-    def run(*args):
-        capfd.readouterr()
-        with warnings.catch_warnings():
+    def run(*args, stdin=b""):
+        capfdbinary.readouterr()
+        with warnings.catch_warnings(), tempfile.TemporaryFile() as piped:
+            piped.write(stdin)
+            piped.seek(0)
+            os.dup2(piped.fileno(), 0)
             status = main([str(arg) for arg in args])
-        out, err = capfd.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
+        out, err = capfdbinary.readouterr()
+        return SimpleNamespace(status=status, data=out, out=out.decode(errors="replace"), err=err.decode())
 
+    own_input = os.dup(0)
     yield run
+    os.dup2(own_input, 0)
+    os.close(own_input)
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Has commands load the real engine around a scripted denoiser."""
+
+    def use(reply, **settings):
+        llm = scripted_llm(reply, **settings)
+        monkeypatch.setattr(ModelOptions, "load", lambda self: llm)
+        return llm
+
+    return use
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    """Has commands in this process load the model of `scripted.py`."""
+    monkeypatch.setattr(ModelOptions, "load", runpy.run_path(SCRIPTED[1])["load"])
+
+
+@pytest.fixture
+def refused(invoke, monkeypatch):
+    """The one line with which a command fails before it loads a model."""
+
+    def run(*args, status=1, **streams):
+        monkeypatch.setattr(ModelOptions, "load", lambda self: pytest.fail("the model was loaded"))
+        result = invoke(*args, **streams)
+        assert (result.status, result.out, result.err.count("\n")) == (status, "", 1), result.err
+        return result.err.removeprefix("sfumato: ").rstrip()
+
+    return run
+
+
+@pytest.fixture
+def watch(invoke, monkeypatch):
+    """Runs a command in this process as if on a terminal, with no frame dropped. Gives each screen, and the last."""
+    pyte = pytest.importorskip("pyte")
+
+    class Screen(io.StringIO):
+        def isatty(self):
+            return True
+
+    def run(*args):
+        with monkeypatch.context() as patch:
+            for name, value in {"TERM": "xterm-256color", "COLUMNS": "80", "LINES": "16", "NO_COLOR": ""}.items():
+                patch.setenv(name, value)
+            patch.setattr("sfumato.cli.views._FRAME_SECONDS", 0)
+            patch.setattr("sfumato.cli.views._ALLOWANCE_SECONDS", 1000)
+            patch.setattr(sys, "stdout", Screen(newline="\r\n"))
+            patch.setattr(sys, "stderr", sys.stdout)
+            status, out = invoke(*args).status, sys.stdout.getvalue()
+        screen, frames = pyte.Screen(80, 16), []
+        stream = pyte.Stream(screen)
+        for frame in out.split(WRAP_ON):
+            stream.feed(frame + WRAP_ON)
+            rows = ("".join(cell.data for _, cell in sorted(screen.buffer[y].items())) for y in range(16))
+            frames.append("\n".join(row.rstrip() for row in rows).rstrip())
+        return SimpleNamespace(status=status, out=out, frames=frames[:-2], last=frames[-1])
+
+    return run
 
 
 @pytest.fixture

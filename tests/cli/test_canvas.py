@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from sfumato.cli.canvas import Painter
-from sfumato.cli.show import LiveView
+from sfumato.cli.views import LiveView
 from sfumato.engine.events import Draft
 
 VOCABULARY = []

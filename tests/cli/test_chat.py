@@ -1,5 +1,5 @@
-def test_piped_lines_make_a_conversation(piped):
-    result = piped("chat", "--system", "S", stdin="a\r\n\r\nb\r\n/clear\r\nc\r\n/exit\r\nd".encode("utf-16"))
+def test_piped_lines_make_a_conversation(invoke, echo):
+    result = invoke("chat", "--system", "S", stdin="a\r\n\r\nb\r\n/clear\r\nc\r\n/exit\r\nd".encode("utf-16"))
     assert (result.status, result.out, result.err) == (0, "S|a\nS|a|S|a|b\nS|c\n", "")
 
 
@@ -10,8 +10,8 @@ def test_each_line_is_answered_before_the_next_arrives(start):
     assert process.stdout.readline() == b"a\n"
 
 
-def test_a_refused_turn_loses_nothing(piped):
-    result = piped("chat", stdin=b"a\n" + b"x" * 1000 + b"\n/quti\n/etc/hosts?\n")
+def test_a_refused_turn_loses_nothing(invoke, echo):
+    result = invoke("chat", stdin=b"a\n" + b"x" * 1000 + b"\n/quti\n/etc/hosts?\n")
     assert (result.status, result.out) == (1, "a\na|a|/etc/hosts?\n")
     too_long, unknown = result.err.splitlines()
     assert "1004 tokens; this turn was left out" in too_long

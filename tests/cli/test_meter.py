@@ -20,11 +20,11 @@ def test_time_left_leaves_out_what_was_cached(monkeypatch, capsys):
     ]
 
 
-def test_a_long_prompt_shows_on_a_terminal_and_not_in_a_pipe(terminal, piped):
+def test_a_long_prompt_shows_on_a_terminal_and_not_in_a_pipe(terminal, invoke, echo):
     assert re.search(
         r"reading the prompt \[#+ +\] \d,000 of 8,000 tokens, \d+ s left", terminal("run", "long").finish().out
     )
-    assert piped("run", "long").err == ""
+    assert invoke("run", "long").err == ""
 
 
 def test_ctrl_c_during_a_long_prompt_wipes_the_meter(terminal):

@@ -54,7 +54,7 @@ def test_a_wrong_path(tmp_path, name, message):
         read_prompt(None, tmp_path / name)
 
 
-def test_no_prompt_at_all(piped, terminal):
-    assert piped("run").err == "sfumato: the prompt is empty: standard input holds no text\n"
+def test_no_prompt_at_all(invoke, terminal):
+    assert invoke("run").err == "sfumato: the prompt is empty: standard input holds no text\n"
     result = terminal("run").finish()
     assert (result.status, result.out.count("give it as an argument")) == (1, 1)

@@ -64,6 +64,7 @@ def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
     loading |= {"threads": 1, "quantize": "q8_0"}
     writing = {"max_tokens": 2, "seed": -5, "steps": 2, "entropy_bound": 0.5, "t_min": 0.1, "t_max": 0.2}
     writing |= {"stability_threshold": 0, "confidence_threshold": 0.25}
+    writing |= {"mode": "verified", "temperature": 0.5, "think_budget": 7}
     llm, seen = sfumato.load(tiny), []
     stream = llm.stream
     monkeypatch.setattr(llm, "stream", lambda *args, **given: seen.append((*args, given)) or stream(*args, **given))
@@ -71,9 +72,11 @@ def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
     monkeypatch.setattr("sfumato.api.load_with", lambda *_: llm)
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (loading | writing).items()]
-    assert invoke("run", "Hi", *flags, "--think", "--stop", "a", "--stop", "b", "--system", "S").status == 0
+    flags += ["--think", "--allow-empty", "--stop", "a", "--stop", "b", "--system", "S"]
+    assert invoke("run", "Hi", *flags).status == 0
+    writing |= {"think": True, "allow_empty": True, "stop": ["a", "b"], "progress": ANY}
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
-    assert seen == [loading, (messages, writing | {"think": True, "stop": ["a", "b"], "progress": ANY})]
+    assert seen == [loading | {"slots": 1}, (messages, writing)]
 
 
 @pytest.mark.parametrize(
@@ -112,13 +115,13 @@ def test_version_and_bare_help(invoke):
     assert "Hold a conversation" in invoke().out
 
 
-@pytest.mark.parametrize("args", [["--help"], ["run", "--help"]])
-def test_help_imports_no_torch(args):
-    command = [sys.executable, "-X", "importtime", "-m", "sfumato", *args]
+def test_help_imports_no_torch():
+    """Every command's module is imported, whichever is asked about."""
+    command = [sys.executable, "-X", "importtime", "-m", "sfumato", "run", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert imported.isdisjoint({"torch", "numpy", "triton", "huggingface_hub"})
+    assert imported.isdisjoint({"torch", "numpy", "triton", "huggingface_hub", "fastapi", "uvicorn"})
 
 
 def test_a_pipe_gets_exact_utf8_whatever_the_environment(piped):
@@ -126,15 +129,15 @@ def test_a_pipe_gets_exact_utf8_whatever_the_environment(piped):
     assert (result.status, result.out, result.err) == (0, "é\x1b[1m\n", "")
 
 
-def test_piped_input_beside_an_argument(piped):
-    assert piped("run", "Sum up", "--file", "-", stdin=b"text").out == "Sum up\n\ntext\n"
-    result = piped("run", "Sum up", stdin=b"text")
+def test_piped_input_beside_an_argument(invoke, echo):
+    assert invoke("run", "Sum up", "--file", "-", stdin=b"text").out == "Sum up\n\ntext\n"
+    result = invoke("run", "Sum up", stdin=b"text")
     assert (result.out, result.err.count("--file -")) == ("Sum up\n", 1)
 
 
-def test_warnings_and_errors_are_one_harmless_line(piped):
-    assert piped("run", "warn").err == "sfumato: warning: slow path\n"
-    assert piped("run", "fail").err == "sfumato: [bold]NaN␛[2J\n"
+def test_warnings_and_errors_are_one_harmless_line(invoke, echo):
+    assert invoke("run", "warn").err == "sfumato: warning: slow path\n"
+    assert invoke("run", "fail").err == "sfumato: [bold]NaN␛[2J\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

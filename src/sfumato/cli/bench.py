@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sfumato.cli import options
+from sfumato.cli.programs import has_tokenizer
 from sfumato.errors import OptionError
 
 if TYPE_CHECKING:
@@ -109,7 +110,7 @@ def _given(
     length = prompt_tokens or max(1, min(256 if model.ops.device.type == "cpu" else 4096, room))
     if length > max(room, 1):
         raise OptionError(f"--prompt-tokens may be at most {room:,} with this model here")
-    if llm._maybe_tokenizer or prompt is not None:
+    if has_tokenizer(llm) or prompt is not None:
         question = prompt if prompt is not None else _QUESTION_FOR_MINI if chosen.model == "mini" else _QUESTION
         if model.ops.device.type != "cpu":
             llm.generate([0], max_tokens=1, steps=1)  # compiles and captures

@@ -34,31 +34,38 @@ class Painter:
     def __init__(self, detokenize: Callable[[Sequence[int]], str]) -> None:
         self._decode = functools.lru_cache(maxsize=16_384)(lambda *ids: detokenize(ids))
 
-    def rows(self, lead: str, draft: Draft | None, previous: Draft | None, width: int, height: int) -> list[Row]:
-        """`lead`, which is final, runs on into the draft; a status row follows. It all fits in width by height."""
-        room = height - 1
-        rows = _wrap([Segment(harmless(lead))], width, [[]])
+    def rows(
+        self, lead: str, draft: Draft | None, previous: Draft | None, width: int, height: int, aside: Sequence[int] = ()
+    ) -> list[Row]:
+        """`lead`, which is final, runs on into the draft; a status row follows. It all fits in width by height.
+
+        `aside` comes between the two, in grey: tokens that are final too, but no part of the answer.
+        """
+        room, pieces = height - 1, self._visible_pieces(aside, draft)
+        faint = [Segment(part.text, FAINT) for piece in pieces[: len(aside)] for part in _paint(piece, 0, True, False)]
+        rows = _wrap([Segment(harmless(lead)), *faint], width, [[]])
         start = len(rows) - 1
         if draft:
-            rows = _wrap(self._tokens(draft, previous), width, rows)
+            rows = _wrap(self._tokens(pieces[len(aside) :], draft, previous), width, rows)
         if not rows[-1]:
             rows.pop()
         start = max(0, min(start, len(rows) - room))  # where not everything fits, the draft comes before the lead
         below = max(0, len(rows) - start - room)
         return [*rows[start : start + room], _status(draft, below, width)]
 
-    def _tokens(self, draft: Draft, previous: Draft | None) -> Iterator[Segment]:
-        for position, piece in enumerate(self._visible_pieces(draft)):
+    def _tokens(self, pieces: list[str], draft: Draft, previous: Draft | None) -> Iterator[Segment]:
+        for position, piece in enumerate(pieces):
             band, accepted = bisect(_BANDS, draft.entropy[position]), draft.accepted[position]
             revised = previous is not None and previous.token_ids[position] != draft.token_ids[position]
             yield from _paint(piece, band, accepted, revised)
 
-    def _visible_pieces(self, draft: Draft) -> list[str]:
+    def _visible_pieces(self, aside: Sequence[int], draft: Draft | None) -> list[str]:
         """Each position's text, up to where the reply seems to end."""
-        pieces = self._pieces(draft.token_ids)
-        sure_ends = (at for at, piece in enumerate(pieces) if piece in _ENDS and draft.accepted[at])
+        ids, accepted = (draft.token_ids, draft.accepted) if draft else ([], [])
+        pieces, accepted = self._pieces([*aside, *ids]), [True] * len(aside) + accepted
+        sure_ends = (at for at, piece in enumerate(pieces) if piece in _ENDS and accepted[at])
         del pieces[next(sure_ends, len(pieces)) :]
-        while pieces and pieces[-1] in _ENDS:
+        while pieces and (pieces[-1] in _ENDS or pieces[-1] == "\ufffd"):  # the rest of a character is yet to come
             pieces.pop()
         for at in [at for at, piece in enumerate(pieces) if piece == Marker.CHANNEL.value]:
             _hide_label(pieces, at + 1)
@@ -88,7 +95,7 @@ def _hide_label(pieces: list[str], start: int) -> None:
 def _paint(piece: str, band: int, accepted: bool, revised: bool) -> tuple[Segment, ...]:
     if piece in _ENDS:
         return (Segment("░", _INKS[_HAZE]),)
-    if piece == Marker.CHANNEL_END.value:
+    if piece in (Marker.CHANNEL_END.value, Marker.CALL_END.value):
         return (Segment("\n"),)
     if _MARKER.fullmatch(piece):
         return ()

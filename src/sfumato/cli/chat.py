@@ -21,7 +21,7 @@ _COMMANDS = "/clear starts over; /exit or Ctrl-D leaves"
 @with_option_groups
 def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> None:
     """Hold a conversation. /clear starts over, /exit or Ctrl-D leaves, and Ctrl-C cancels a reply."""
-    llm = model.load()
+    keywords, llm = options.keywords(), model.load()
     interactive = stdin_is_terminal()
     opening = [{"role": "system", "content": system}] if system else []
     history, refused = opening, False
@@ -37,7 +37,7 @@ def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> N
         try:
             if _COMMAND.fullmatch(line):
                 raise PromptError(f"there is no command {line}: {_COMMANDS}")
-            history = [*asked, {"role": "assistant", "content": show_reply(llm, asked, options).text}]
+            history = [*asked, {"role": "assistant", "content": show_reply(llm, asked, keywords).text}]
         except PromptError as error:
             advice = "; this turn was left out (shorten it, or /clear)" if isinstance(error, ContextError) else ""
             complain(f"{error}{advice}")

@@ -24,6 +24,7 @@ class Meter:
         now = time.monotonic()
         started, first = self._start = self._start or (now, done)
         if done == total:
+            self._start = None  # a task may go on to another prompt
             self.close()
         elif total - first >= self._least and can_draw(self._console):
             if self._drawn_at is not None and now - self._drawn_at < _FRAME_SECONDS:

@@ -6,12 +6,16 @@ import inspect
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from enum import StrEnum, auto
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sfumato.cli.json_files import read_schema
 from sfumato.cli.meter import Meter
-from sfumato.cli.terminal import note
+from sfumato.cli.terminal import complain, note
+from sfumato.errors import OptionError
 
 if TYPE_CHECKING:
     from sfumato.api import LLM
@@ -22,6 +26,7 @@ _BIG_MODEL = 200_000_000  # weights; a smaller one loads before a meter could be
 
 _model = functools.partial(typer.Option, rich_help_panel="Model")
 _reply = functools.partial(typer.Option, rich_help_panel="Reply")
+form_option = functools.partial(typer.Option, rich_help_panel="Form of the reply")
 _sampler = functools.partial(typer.Option, rich_help_panel="Sampler (the checkpoint sets the defaults)", metavar="X")
 
 Model = Annotated[
@@ -64,14 +69,20 @@ def _announce(checkpoint: "Checkpoint", plan: "Plan") -> None:
         note(f"sfumato: {'; '.join(plan.lines())}")
 
 
+class Mode(StrEnum):
+    diffusion = auto()
+    causal = auto()
+    verified = auto()
+
+
 @dataclass(frozen=True)
-class ReplyOptions:
-    """The keywords of `LLM.stream`."""
+class WritingOptions:
+    """The keywords that replies, infill and edits share."""
 
     max_tokens: Annotated[int | None, _reply(metavar="N", min=1, help="Cut the reply after this many tokens.")] = None
     seed: Annotated[int | None, _reply(metavar="N", help="Makes the reply repeatable.")] = None
-    stop: Annotated[list[str] | None, _reply(metavar="TEXT", help="End the answer before this. Repeatable.")] = None
-    think: Annotated[bool, _reply("--think", metavar="", help="Let the model think before it answers.")] = False
+    mode: Annotated[Mode | None, _reply(metavar="NAME", help="diffusion (the default), causal or verified.")] = None
+    temperature: Annotated[float | None, _sampler(help="For the causal and verified modes; 0 is greedy.")] = None
     steps: Annotated[int | None, _sampler(metavar="N", min=1, help="The most steps for one canvas.")] = None
     entropy_bound: Annotated[float | None, _sampler(help="How much doubt one step may accept, in nats.")] = None
     t_min: Annotated[float | None, _sampler(help="The temperature that the steps fall towards.")] = None
@@ -79,9 +90,36 @@ class ReplyOptions:
     stability_threshold: Annotated[int | None, _sampler(metavar="N", help="Unchanged steps before a commit.")] = None
     confidence_threshold: Annotated[float | None, _sampler(help="The mean entropy to get below for a commit.")] = None
 
-    @property
     def keywords(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """Those that were given. Call it before the model loads, since it reads and checks any files."""
+        if self.temperature is not None and self.mode in (None, Mode.diffusion):
+            complain("--temperature does not act on a canvas: use --t-min and --t-max, or another --mode")
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ReplyOptions(WritingOptions):
+    """The keywords of `LLM.stream`."""
+
+    stop: Annotated[list[str] | None, _reply(metavar="TEXT", help="End the answer before this. Repeatable.")] = None
+    think: Annotated[bool, _reply("--think", metavar="", help="Let the model think before it answers.")] = False
+    think_budget: Annotated[int | None, _reply(metavar="N", min=0, help="End a thought after N tokens.")] = None
+    allow_empty: Annotated[bool | None, _reply("--allow-empty", metavar="", help="Let the answer be empty.")] = None
+    schema: Annotated[Path | None, form_option(metavar="PATH", help="A JSON Schema for the answer.")] = None
+    regex: Annotated[str | None, form_option(metavar="PATTERN", help="What the whole answer must match.")] = None
+    choices: Annotated[
+        list[str] | None, form_option("--choice", "--choices", metavar="TEXT", help="An allowed answer. Repeatable.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = super().keywords()
+        if len(given := [f"--{name}" for name in ("schema", "regex", "choices", "stop") if name in keywords]) > 1:
+            raise OptionError(f"give only one of {' and '.join(given)}")
+        if self.schema:
+            keywords["schema"] = read_schema(self.schema)
+        if self.choices and len(self.choices) == 1:  # that would be no choice, so it must be a list
+            keywords["choices"] = [choice.strip() for choice in self.choices[0].split(",")]
+        return keywords
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:

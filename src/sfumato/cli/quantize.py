@@ -3,10 +3,8 @@
 import json
 import math
 import os
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +12,7 @@ import typer
 
 from sfumato.cli import options
 from sfumato.cli.meter import Meter
+from sfumato.cli.signals import unwinding
 from sfumato.cli.terminal import file_size, harmless
 from sfumato.errors import OptionError
 
@@ -66,7 +65,7 @@ def quantize(
             meter.close()
             print(f"{len(done):4}/{len(formats)}  {_line(one)}", file=sys.stderr if as_json else None, flush=True)
 
-    with _unwinding(), closing(meter):
+    with unwinding(), closing(meter):
         convert(checkpoint, path, formats, meter, report)
     size, worst = path.stat().st_size, max(done, key=lambda one: one.error)
     if as_json:
@@ -104,23 +103,3 @@ def _plan(config: "ModelConfig", recipe: str) -> dict[str, tuple[str, int]]:
 def _line(one: "Rounding") -> str:
     shape = "x".join(map(str, one.shape))
     return f"{one.name:32}{shape:>14}  {one.source.upper():>7} -> {one.format.upper():5} error {one.error:6.2%}"
-
-
-@contextmanager
-def _unwinding() -> Iterator[None]:
-    """Within it, Ctrl-C, `kill` and a closed terminal raise an exception, so that the partial file is removed."""
-
-    def leave(number: int, _frame: object) -> None:
-        for each in before:
-            signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the tidying short
-        raise SystemExit(128 + number)
-
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN}
-    for number in before:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,23 +1,60 @@
 """`sfumato run`: one prompt, one reply."""
 
 import json
+import re
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from sfumato.cli.options import ModelOptions, ReplyOptions, System, with_option_groups
-from sfumato.cli.prompts import input_is_waiting, read_prompt
+from sfumato.cli.json_files import read_tools
+from sfumato.cli.options import ModelOptions, ReplyOptions, System, form_option, with_option_groups
+from sfumato.cli.programs import prompt_of
+from sfumato.cli.prompts import note_unread_input, read_prompt
 from sfumato.cli.show import show_reply
-from sfumato.cli.terminal import complain
-from sfumato.cli.trace import Trace
+from sfumato.cli.trace import Trace, as_data
+from sfumato.errors import OptionError
+
+
+@dataclass(frozen=True)
+class RunOptions(ReplyOptions):
+    """With those that make no sense for every turn of a conversation."""
+
+    tools: Annotated[Path | None, form_option(metavar="PATH", help="A JSON file of tools the model may call.")] = None
+    tool_choice: Annotated[str | None, form_option(metavar="NAME", help="auto, none, required, or a tool.")] = None
+    pins: Annotated[
+        list[str] | None, form_option("--pin", metavar="POSITION=TEXT", help="Fix tokens of the reply. Repeatable.")
+    ] = None
+    logprobs: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=20, help="Report log-probabilities, with N alternatives.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = super().keywords()
+        if self.pins:
+            keywords["pins"] = _pins(self.pins)
+        if self.tools:
+            keywords["tools"] = read_tools(self.tools)
+        elif self.tool_choice not in (None, "auto", "none"):
+            raise OptionError("--tool-choice asks for a call, so it needs --tools")
+        return keywords
+
+
+def _pins(given: list[str]) -> dict[int, str]:
+    pins: dict[int, str] = {}
+    for pin in given:
+        if not (found := re.fullmatch(r"(\d{1,12})=(.+)", pin, re.DOTALL)):
+            raise typer.BadParameter(f"{pin!r:.40} is not POSITION=TEXT, such as 0=Dear", param_hint="--pin")
+        if pins.setdefault(int(found[1]), found[2]) != found[2]:
+            raise typer.BadParameter(f"position {found[1]} has two different texts", param_hint="--pin")
+    return pins
 
 
 @with_option_groups
 def run(
-    options: ReplyOptions,
+    options: RunOptions,
     model: ModelOptions,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help="What to ask. Without it: --file, or what is piped in.")
@@ -33,16 +70,19 @@ def run(
     system: System = None,
 ) -> None:
     """Answer one prompt. On a terminal, the canvas is drawn as it is denoised."""
+    if options.logprobs is not None and not (as_json or trace):
+        raise OptionError("--logprobs needs --json or --trace, which is where they are reported")
+    keywords = options.keywords()
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": read_prompt(prompt, file)})
     with ExitStack() as stack:
         # Opened first, because loading the real model takes a while.
         log = stack.enter_context(Trace(trace)) if trace else None
         llm = model.load()
-        if prompt is not None and file is None and input_is_waiting():
-            complain("standard input was not read; add `--file -` to put it after the prompt")
+        if prompt is not None and file is None:
+            note_unread_input("prompt")
         if log:
-            log.begin(llm.backend, llm.prompt_ids(messages, think=options.think))
-        reply = show_reply(llm, messages, options, log, answer=not as_json, slow=slow)
+            log.begin(llm, prompt_of(llm, messages, **keywords), options.mode)
+        reply = show_reply(llm, messages, keywords, log, answer=not as_json, slow=slow)
     if as_json:
-        print(json.dumps({**asdict(reply), "backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)
+        print(json.dumps(as_data(reply, llm) | {"backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)

@@ -1,42 +1,80 @@
-"""Shows a reply while it is written: as a live canvas on a terminal, and as plain text anywhere else."""
+"""Runs a request, shows it while it is written, and then says on stderr what the user should know about it."""
 
+import functools
+import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from sfumato.cli.canvas import Painter
 from sfumato.cli.meter import Meter
-from sfumato.cli.options import ReplyOptions
+from sfumato.cli.programs import Events
 from sfumato.cli.signals import interruptible
-from sfumato.cli.terminal import LiveRegion, can_draw, complain, harmless, note
+from sfumato.cli.terminal import can_draw, complain, harmless, note
 from sfumato.cli.trace import Trace
+from sfumato.cli.views import LiveView, PlainView
 from sfumato.engine.events import Commit, Draft, Event, Finished, Reply
 
 if TYPE_CHECKING:
-    from sfumato.api import LLM, Messages
+    from sfumato.api import LLM
+    from sfumato.tasks.desk import Messages
 
-# The model waits while a frame is drawn. Frames are dropped to keep that to a share of the time, however fast the
-# steps are and however slow the terminal is. The allowance covers the first frames, which fill the caches.
-_FRAME_SECONDS = 1 / 60
-_DRAWING_SHARE = 0.03
-_ALLOWANCE_SECONDS = 0.02
-_SLOW_STEP_SECONDS = 0.4
+_SLOW_STEP_SECONDS, _SLOW_TOKEN_SECONDS = 0.4, 0.05
 _LONG_PROMPT = 1024  # tokens to encode
 
 
 def show_reply(
     llm: "LLM",
     messages: "Messages",
-    options: ReplyOptions,
+    keywords: dict[str, Any],
     trace: Trace | None = None,
     answer: bool = True,
     slow: bool = False,
 ) -> Reply:
-    """Generates a reply and returns it. Ctrl-C raises KeyboardInterrupt, with the terminal put back in order."""
+    """Generates a reply and returns it."""
+    with _watched(llm, functools.partial(llm.stream, messages), keywords, draw=answer) as (events, view):
+        replay = slow and isinstance(view, LiveView)
+        for event in _replayed(events, keywords.get("mode") == "verified") if replay else events:
+            if trace:
+                trace.add(event)
+            if answer:
+                view.show(event)
+    assert isinstance(event, Finished)
+    reply = event.reply
+    for call in reply.tool_calls if answer else ():
+        line = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+        print(harmless(line) if sys.stdout.isatty() else line, flush=True)
+    _report_notes(reply.notes, keywords)
+    if cut_off := _cut_off(reply, llm, keywords):
+        complain(cut_off)
+    elif not (reply.text or reply.tool_calls):
+        complain("the answer is empty" + ("; the model wrote only a thought" if reply.thought else ""))
+    if answer:
+        _report_speed(reply, llm, keywords)
+    return reply
+
+
+def show_work(llm: "LLM", start: Callable[..., Events], keywords: dict[str, Any]) -> tuple[Reply, str]:
+    """Draws a task's canvases and prints none of its text. Returns its reply and, if that was cut off, by what."""
+    with _watched(llm, start, keywords, draw=True) as (events, view):
+        for event in events:
+            if isinstance(event, Draft):
+                view.show(event)
+    assert isinstance(event, Finished)
+    _report_notes([one for one in event.reply.notes if "was cut off" not in one], keywords)  # the caller says that
+    _report_speed(event.reply, llm, keywords)
+    return event.reply, _cut_off(event.reply, llm, keywords)
+
+
+@contextmanager
+def _watched(
+    llm: "LLM", start: Callable[..., Events], keywords: dict[str, Any], draw: bool
+) -> Iterator[tuple[Events, LiveView | PlainView]]:
+    """Within it, Ctrl-C raises KeyboardInterrupt, with the terminal put back in order."""
     console, meter = Console(), Meter("reading the prompt", _LONG_PROMPT, "tokens")
 
     def progress(done: int, total: int) -> None:
@@ -44,99 +82,51 @@ def show_reply(
         if done == total:
             view.begin()  # again, since the meter was drawn over it
 
-    with interruptible(), closing(llm.stream(messages, progress=progress, **options.keywords)) as events:
-        view = LiveView(console, Painter(llm.detokenize)) if answer and can_draw(console) else PlainView()
+    with interruptible(), closing(start(progress=progress, **keywords)) as events:
+        verified = keywords.get("mode") == "verified"
+        view = LiveView(console, Painter(llm.detokenize), verified) if draw and can_draw(console) else PlainView()
         with closing(view), closing(meter):
             view.begin()
-            for event in _replayed(events) if slow and isinstance(view, LiveView) else events:
-                if trace:
-                    trace.add(event)
-                if answer:
-                    view.show(event)
-    assert isinstance(event, Finished)
-    _report(event.reply, llm, options, speed=answer and sys.stdout.isatty())
-    return event.reply
+            yield events, view
 
 
-def _replayed(events: Iterable[Event]) -> Iterator[Event]:
+def _replayed(events: Iterable[Event], verified: bool = False) -> Iterator[Event]:
     """Slowly enough to follow. The reply is finished first, so that its timings stay true."""
+    drafted = False
     for event in list(events):
         yield event
-        if isinstance(event, Draft):
+        if isinstance(event, Draft) or (verified and drafted):  # the second shows how much of a draft was kept
             time.sleep(_SLOW_STEP_SECONDS)
+        elif isinstance(event, Commit) and not drafted:
+            time.sleep(_SLOW_TOKEN_SECONDS)
+        drafted = isinstance(event, Draft)
 
 
-class PlainView:
-    """Only final text, as soon as it is final. A pipe gets it byte for byte."""
-
-    def __init__(self) -> None:
-        self._line_is_open = False
-
-    def begin(self) -> None:
-        pass
-
-    def show(self, event: Event) -> None:
-        if isinstance(event, Commit) and event.text:
-            print(harmless(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
-            self._line_is_open = not event.text.endswith("\n")
-
-    def close(self) -> None:
-        if self._line_is_open:
-            print(flush=True)
+def _report_notes(notes: list[str], keywords: dict[str, Any]) -> None:
+    for one in notes:
+        if not ("steps" in keywords and "had not settled" in one):  # that is what a cap on the steps asks for
+            complain(one)
 
 
-class LiveView:
-    """Finished lines scroll up and stay. The last, unfinished one is drawn with the canvas that continues it."""
-
-    def __init__(self, console: Console, painter: Painter) -> None:
-        self._console, self._painter, self._region = console, painter, LiveRegion(console)
-        self._open_line = ""
-        self._previous: Draft | None = None
-        self._started, self._last_frame, self._drawing = time.perf_counter(), float("-inf"), 0.0
-
-    def begin(self) -> None:
-        self._draw(None)
-
-    def show(self, event: Event) -> None:
-        if isinstance(event, Draft):
-            now = time.perf_counter()
-            budget = _ALLOWANCE_SECONDS + _DRAWING_SHARE * (now - self._started)
-            if now - self._last_frame >= _FRAME_SECONDS and self._drawing <= budget:
-                self._draw(event)
-                self._last_frame = now
-                self._drawing += time.perf_counter() - now
-            self._previous = event
-        elif isinstance(event, Commit):
-            lines, newline, self._open_line = (self._open_line + event.text).rpartition("\n")
-            self._previous = None
-            self._region.keep(lines + newline)
-            self._draw(None)
-
-    def close(self) -> None:
-        self._region.keep(self._open_line and self._open_line + "\n")
-        self._region.close()
-
-    def _draw(self, draft: Draft | None) -> None:
-        width, height = self._console.size
-        self._region.draw(self._painter.rows(self._open_line, draft, self._previous, width, height))
-
-
-def _report(reply: Reply, llm: "LLM", options: ReplyOptions, speed: bool) -> None:
+def _cut_off(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> str:
+    if reply.finish_reason != "length":
+        return ""
     tokens = reply.usage.completion_tokens
-    if reply.finish_reason == "length":
-        limit = "--max-tokens" if tokens == options.max_tokens else f"the context of {llm.context:,}"
-        complain(f"the reply was cut off after {_count(tokens, 'token')} by {limit}")
-    elif not (reply.text or reply.tool_calls):
-        complain("the answer is empty" + ("; the model wrote only a thought" if reply.thought else ""))
-    if speed:
-        rate = reply.timings.tokens_per_second
-        figures = [
-            _count(tokens, "token"),
-            f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s",
-            _count(reply.steps, "step"),
-        ]
-        note(" · ".join([*figures, f"{llm.backend} back end"]))
+    limit = "--max-tokens" if tokens >= keywords.get("max_tokens", llm.context) else f"the context of {llm.context:,}"
+    return f"the reply was cut off after {_count(tokens, 'token')} by {limit}"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _report_speed(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> None:
+    if not sys.stdout.isatty():
+        return
+    rate = reply.timings.tokens_per_second
+    figures = [_count(reply.usage.completion_tokens, "token"), f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s"]
+    if keywords.get("mode", "diffusion") == "diffusion":
+        figures += [_count(reply.steps, "step"), *[_count(reply.repairs, "repair")] * bool(reply.repairs)]
+    else:
+        figures.append(_count(reply.forward_passes, "pass", "es"))
+    note(" · ".join([*figures, f"{llm.backend} back end"]))
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"

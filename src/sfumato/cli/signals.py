@@ -33,6 +33,26 @@ def interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
+@contextmanager
+def unwinding() -> Iterator[None]:
+    """Within it, Ctrl-C, `kill` and a closed terminal raise an exception, so that a partial file is removed."""
+
+    def leave(number: int, _frame: object) -> None:
+        for each in before:
+            signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the tidying short
+        raise SystemExit(128 + number)
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN}
+    for number in before:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 def _exit(number: int, _frame: object) -> None:
     if os.isatty(1) and os.environ.get("TERM") != "dumb":
         with suppress(OSError):

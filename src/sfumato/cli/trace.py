@@ -3,15 +3,34 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import sfumato
-from sfumato.engine.events import Event
 from sfumato.errors import OptionError
 
+if TYPE_CHECKING:
+    from sfumato.api import LLM
+    from sfumato.engine.events import Event
+
 VERSION = 1
+
+
+def as_data(record: Any, llm: "LLM") -> dict[str, Any]:
+    """An event or a reply for JSON. `asdict` copies each number, which is too slow for a draft."""
+
+    def token(token_id: int, logprob: float) -> dict[str, Any]:
+        return {"token_id": token_id, "token": llm.detokenize([token_id]), "logprob": logprob}
+
+    data = {name: as_data(one, llm) if is_dataclass(one) else one for name, one in vars(record).items()}
+    if data.get("tool_calls"):
+        data["tool_calls"] = [vars(call) for call in record.tool_calls]
+    if data.get("logprobs"):
+        data["logprobs"] = [
+            token(one.token_id, one.logprob) | {"top": [token(*other) for other in one.top]} for one in record.logprobs
+        ]
+    return data
 
 
 class Trace:
@@ -27,17 +46,17 @@ class Trace:
         with self._errors_named():
             self._file.close()
 
-    def begin(self, backend: str, prompt_ids: list[int]) -> None:
+    def begin(self, llm: "LLM", prompt_ids: list[int], mode: str | None) -> None:
+        self._llm = llm
         header = {"format": "sfumato-trace", "version": VERSION, "sfumato": sfumato.__version__}
-        self._write({**header, "backend": backend, "prompt_ids": prompt_ids})
+        self._write({**header, "backend": llm.backend, "prompt_ids": prompt_ids, "mode": mode or "diffusion"})
 
-    def add(self, event: Event) -> None:
-        # `asdict` copies each number, which is too slow for a draft, so it sees only what is nested.
-        self._write({"event": type(event).__name__.lower(), **vars(event)})
+    def add(self, event: "Event") -> None:
+        self._write({"event": type(event).__name__.lower(), **as_data(event, self._llm)})
 
     def _write(self, record: dict[str, Any]) -> None:
         with self._errors_named():
-            self._file.write(json.dumps(record, default=asdict, separators=(",", ":")) + "\n")
+            self._file.write(json.dumps(record, separators=(",", ":")) + "\n")
 
     @contextmanager
     def _errors_named(self) -> Iterator[None]:

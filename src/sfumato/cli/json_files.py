@@ -1,0 +1,86 @@
+"""Reads the schema, tools and questions that users keep in JSON files. Each is checked before the model loads."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sfumato.cli.prompts import STANDARD_INPUT, read_text
+from sfumato.errors import PromptError, SfumatoError
+from sfumato.text.fields import expect, objects, plain
+from sfumato.text.markers import MAX_DEPTH
+from sfumato.text.notation import declaration
+
+
+def read_schema(path: Path) -> dict[str, Any]:
+    data = _read(path)
+    from sfumato.denoise.grammar import read_schema
+
+    with _errors_named(path):
+        return read_schema(data if data is True else expect(data, dict, "the schema"))
+
+
+def read_tools(path: Path) -> list[Any]:
+    """A list in OpenAI's shape, a request that holds one, or a single tool."""
+    data = _read(path)
+    with _errors_named(path):
+        tools = data.get("tools", [data]) if isinstance(data, dict) else data
+        if not expect(tools, list, "tools"):
+            raise PromptError("there are no tools in it")
+        for tool in objects(plain(tools, "tools"), "tools"):
+            declaration(*tool)
+    return tools
+
+
+def read_questions(path: Path) -> tuple[dict[str, Any], Any]:
+    """Questions by name, or a whole System One request. The second result is that request's state, or None."""
+    data, state = _read(path), None
+    from sfumato.tasks.questions import read_questions
+
+    with _errors_named(path):
+        inner = expect(data, dict, "questions").get("questions")
+        # One of the questions may itself be called "questions".
+        if isinstance(inner, list) or (isinstance(inner, dict) and not isinstance(inner.get("type"), str)):
+            data, state = inner, data.get("state")
+        read_questions(data)
+    return data, state
+
+
+def _read(path: Path) -> Any:
+    if path == STANDARD_INPUT:
+        raise PromptError("a schema, tools or questions must be in a file: standard input is for the text")
+    if not (text := read_text(path)).strip():
+        raise PromptError(f"{path} is empty")
+    try:
+        with _errors_named(path):
+            return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+    except PromptError:
+        raise
+    except json.JSONDecodeError as error:
+        cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+        raise PromptError(f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
+    except RecursionError:
+        raise PromptError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
+    except ValueError:
+        raise PromptError(f"{path} holds too large a number") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keeping the last would drop a question or a property without a word."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise PromptError(f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} twice")
+    return fields
+
+
+def _refuse_constant(spelling: str) -> None:
+    raise PromptError(f"{spelling} is not a JSON number")
+
+
+@contextmanager
+def _errors_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SfumatoError as error:
+        raise PromptError(f"{path}: {error}") from None

@@ -1,0 +1,235 @@
+import os
+import re
+import shutil
+import signal
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from sfumato.cli import document
+from sfumato.cli.diff import patch
+
+HOLE = "<|hole|>"
+needs_patch = pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
+many = settings(max_examples=40, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def writes(new, meanwhile=lambda: None):
+    """A model that puts `new` in the hole, or in place of the lines to edit."""
+
+    def reply(prompt):
+        meanwhile()
+        passage = prompt.rsplit("```", 2)[1][1:-1]
+        passage = passage.replace("<HOLE>", new) if "<HOLE>" in passage else new
+        return f"<|channel>thought\n<channel|>```\n{passage}\n```<turn|>"
+
+    return reply
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text(f"one\ntwo {HOLE}\nthree\n")
+    return Path("a.txt")
+
+
+def applied(diff, data):
+    Path("patched").write_bytes(data)
+    subprocess.run(["patch", "--fuzz=0", "--force", "patched"], input=diff, check=True, capture_output=True)
+    return Path("patched").read_bytes()
+
+
+@st.composite
+def saved_files(draw):
+    """Lines with their own ends, and a function that gives bytes as the file has them."""
+    encoding = draw(st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", "latin-1"]))
+    legacy = encoding == "latin-1"
+    words = st.text("ab \t\x0cé\x85\x81\xff" + "\u2028\u0a0a煙😀" * (not legacy), max_size=6)
+    ends = st.sampled_from(draw(st.sampled_from([["\n"], ["\r\n"], ["\r"], ["\n", "\r\n", "\r"]])))
+    lines = [f"L{number}{draw(words)}{draw(ends)}" for number in range(draw(st.integers(1, 9)))]
+    lines[-1] = lines[-1] if draw(st.booleans()) else lines[-1].rstrip("\r\n")
+    return "\ufeff" * (not legacy and draw(st.booleans())), lines, encoding
+
+
+@many
+@given(saved=saved_files(), data=st.data())
+def test_fill_changes_no_byte_outside_the_hole(invoke, script, file, saved, data):
+    mark, lines, encoding = saved
+    line = data.draw(st.integers(0, len(lines) - 1))
+    at = len("".join(lines[:line])) + data.draw(st.integers(0, len(lines[line].rstrip("\r\n"))))
+    before, after = mark + "".join(lines)[:at], "".join(lines)[at:]
+    script(writes("X\nY"), canvas=64)
+    file.write_bytes((before + HOLE + after).encode(encoding))
+    result = invoke("fill", file, "--write")
+    ends = re.findall(r"\r\n?|\n", before + HOLE + after) or ["\n"]
+    assert (result.status, result.out) == (0, "")
+    assert file.read_bytes() in [f"{before}X{end}Y{after}".encode(encoding) for end in ends]
+
+
+@needs_patch
+@many
+@given(saved=saved_files(), data=st.data())
+def test_edit_changes_no_byte_outside_the_lines_and_patch_agrees(invoke, script, file, saved, data):
+    mark, lines, encoding = saved
+    first, last = sorted(data.draw(st.integers(1, len(lines))) for _ in "ab")
+    before, after = mark + "".join(lines[: first - 1]), "".join(lines[last:])
+    script(writes("X\nY"), canvas=64)
+    file.write_bytes(old := (mark + "".join(lines)).encode(encoding))
+    result = invoke("edit", file, "Do it", "--lines", f"{first}-{last}", "--write")
+    ends, ended = re.findall(r"\r\n?|\n", "".join(lines)) or ["\n"], lines[last - 1][-1] in "\r\n"
+    assert file.read_bytes() in [f"{before}X{end}Y{end * ended}{after}".encode(encoding) for end in ends]
+    assert applied(result.data, old) == file.read_bytes()
+
+
+@needs_patch
+@many
+@given(sides=st.lists(st.lists(st.sampled_from([b"a\n", b"a\n", b"b\r\n", b"\n", b"-"]), max_size=25), min_size=2))
+def test_patch_applies_a_diff_between_repetitive_files(file, sides):
+    old, new = (b"".join(side) for side in sides[:2])
+    diff = patch(file, old, new)
+    assert (applied(diff, old) if diff else old) == new
+
+
+@needs_patch
+def test_patch_finds_a_file_with_an_awkward_name(invoke, script, file):
+    script(writes("2"))
+    odd = file.rename('a "é"\n\\ b.txt')
+    subprocess.run(["patch", "-p0"], input=invoke("edit", odd, "Do it", "--lines", 2).data, check=True)
+    assert odd.read_text() == "one\n2\nthree\n"
+
+
+@pytest.mark.parametrize("flags", [["Do it", "--lines", "2"], ["--instruction", "Do it", "--lines", "2:2"]])
+def test_without_write_the_file_stays(invoke, script, file, flags):
+    script(writes("2"))
+    diff = f"--- a.txt\n+++ a.txt\n@@ -1,3 +1,3 @@\n one\n-two {HOLE}\n+2\n three\n"
+    assert invoke("edit", file, *flags).out == diff
+    assert invoke("fill", file).out == "one\ntwo 2\nthree\n"
+    assert HOLE in file.read_text()
+
+
+def test_standard_input_comes_out_in_its_own_encoding(invoke, script):
+    script(writes("é"))
+    assert invoke("fill", "-", "--hole", "?", stdin="a ?\r\nb".encode("utf-16")).data == "a é\r\nb".encode("utf-16")
+
+
+@pytest.mark.parametrize(("flags", "filled"), [(["--length", 1], "X"), (["--strategy", "slots"], "")])
+def test_slots(invoke, script, file, flags, filled):
+    script(writes(filled), canvas=64)
+    assert invoke("fill", file, *flags).out == f"one\ntwo {filled}\nthree\n"
+    script(writes("XY"), canvas=64)
+    assert invoke("fill", file, "--length", 1).out == "one\ntwo X\nthree\n"
+
+
+def test_a_terminal_gets_the_canvas_and_then_a_harmless_result(watch, script, file):
+    script(writes("\x1b[2J"), canvas=64)
+    filled, edited = watch("fill", file), watch("edit", file, "Do it", "--lines", 2)
+    assert all(any("␛[2J" in frame and "step 1" in frame for frame in one.frames) for one in (filled, edited))
+    assert filled.last.partition("back end\n")[2] == "one\ntwo ␛[2J\nthree"
+    assert edited.last.endswith(f"+++ a.txt\n@@ -1,3 +1,3 @@\n one\n-two {HOLE}\n+␛[2J\n three")
+    assert "\x1b[31m-two" in edited.out and "\x1b[32m+␛" in edited.out
+
+
+def test_a_write_keeps_the_mode_and_the_link(invoke, script, file):
+    script(writes("2"))
+    file.chmod(0o750)
+    os.utime(file, (0, 0))
+    Path("link").symlink_to(file)
+    assert invoke("fill", "link", "--write").status == 0
+    assert (file.read_text(), stat.S_IMODE(file.stat().st_mode)) == ("one\ntwo 2\nthree\n", 0o750)
+    assert Path("link").is_symlink() and file.stat().st_mtime > 0 and sorted(os.listdir()) == ["a.txt", "link"]
+
+
+@pytest.mark.parametrize("command", [["fill"], ["edit", "--instruction", "Do it"]])
+def test_a_reply_that_was_cut_off_is_never_written(invoke, script, file, command):
+    script(writes("x" * 100))
+    result = invoke(*command, file, "--write", "--max-tokens", 3)
+    assert (result.status, result.err.count("\n"), HOLE in file.read_text()) == (1, 1, True)
+    assert "cut off after 3 tokens by --max-tokens" in result.err
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_file_that_changed_meanwhile_is_kept_and_the_result_printed(invoke, script, file, monkeypatch, late):
+    script(writes("2", lambda: late or file.write_text("theirs")))
+    monkeypatch.setattr(os, "fsync", lambda _: file.write_text("theirs"))
+    result = invoke("fill", file, "--write")
+    assert (result.status, result.out, file.read_text()) == (1, "one\ntwo 2\nthree\n", "theirs")
+    assert "a.txt changed while" in result.err and os.listdir() == ["a.txt"]
+
+
+def test_a_full_disk_or_a_signal_leaves_the_old_file_alone(invoke, script, file, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    script(writes("2"))
+    monkeypatch.setattr(os, "fsync", full)
+    result = invoke("fill", file, "--write")
+    assert (result.status, result.out) == (1, "one\ntwo 2\nthree\n") and "No space left" in result.err
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        invoke("fill", file, "--write")
+    assert HOLE in file.read_text() and os.listdir() == ["a.txt"]
+
+
+def test_legacy_encodings(invoke, script, file):
+    file.write_bytes(old := "café\nb\n".encode("cp1252"))
+    script(writes("ж"))
+    result = invoke("edit", file, "Do it", "--lines", 2, "--write")
+    assert (result.status, result.out, file.read_bytes()) == (1, "café\nж\n", old)
+    assert "taken to be cp1252" in result.err and "cannot hold 'ж' (U+0436)" in result.err
+    assert invoke("edit", file, "Do it", "--lines", 2, "--write", "--encoding", "cp1251").err == ""
+    assert file.read_bytes() == b"caf\xe9\n\xe6\n"
+
+
+def test_an_edit_that_changes_nothing_writes_nothing(invoke, script, file):
+    script(writes("one"))
+    before, result = file.stat(), invoke("edit", file, "Do it", "--lines", 1, "--write")
+    assert (result.status, result.out, result.err) == (0, "", "sfumato: the model changed nothing\n")
+    assert file.stat().st_ino == before.st_ino
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"GGUF\x03\0\0\0", "holds binary data"),
+        (b"\x1f\x8b\x08\x08abc", "holds binary data"),
+        (b"\0\x01\0\x02", "holds binary data"),
+        (b"\x89PNG\r\n", "is an image"),
+        (b"\xef\xbb\xbfcaf\xe9", "is not valid utf-8"),
+        ("ab".encode("utf-16")[:-1], "is not valid utf-16"),
+        (b"x" * 101, "is too large"),
+    ],
+)
+def test_a_file_that_is_no_text(refused, file, monkeypatch, content, message):
+    monkeypatch.setattr(document, "_MAX_BYTES", 100)
+    file.write_bytes(content)
+    assert refused("edit", file, "Do it").startswith(f"a.txt {message}")
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "message"),
+    [
+        ("fill a.txt --hole ??", 1, "has no hole"),
+        ("fill a.txt --hole=", 1, "must not be empty"),
+        ("fill a.txt --strategy anchor --length 2", 1, "--length cannot go with"),
+        ("fill a.txt --encoding hex", 1, "no text encoding 'hex'"),
+        ("fill - --write", 1, "needs a file"),
+        ("fill . --write", 1, "not an ordinary file"),
+        ("fill missing --write", 1, "No such file"),
+        ("edit a.txt", 1, "give one instruction"),
+        ("edit a.txt x --instruction y", 1, "give one instruction"),
+        ("edit a.txt x --lines 2-4", 1, "ends at line 3"),
+        ("edit a.txt x --lines 3-2", 2, "--lines"),
+        ("edit a.txt x --lines 0", 2, "--lines"),
+    ],
+)
+def test_a_mistake_is_found_before_the_model_loads(refused, file, args, status, message):
+    assert message in refused(*args.split(), status=status)
+
+
+def test_a_read_only_file_is_not_replaced(refused, file, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root may write anything
+    assert refused("fill", file, "--write") == "cannot write a.txt: it is read-only"
