@@ -1,0 +1,136 @@
+"""Reads a body of Anthropic's Messages API."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from sfumato.errors import OptionError, PromptError
+from sfumato.server.bodies import Body, Effort, Part, thinking
+from sfumato.server.history import History, parts, string, text_of, text_of_part
+from sfumato.server.order import Chat, without_billing_line
+from sfumato.text.fields import expect
+
+Content = str | list[dict[str, Any]]
+
+
+class AnthropicMessage(Part):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class AnthropicTool(Part):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class AnthropicToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Part):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
+class OutputFormat(Part):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Part):
+    format: OutputFormat | None = None
+    effort: Effort | None = None
+
+
+class CountBody(Body):
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
+    system: Content | None = None
+    tools: list[AnthropicTool] | None = None
+    tool_choice: AnthropicToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = Field(None, description="The earlier name of `output_config.format`.")
+
+
+class MessagesBody(CountBody):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop_sequences: list[str] | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    stream: bool | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    chat: Chat
+    opening: str  # a last message of the assistant's, which the reply continues
+    unused: list[str]
+    notes: list[str]
+
+
+def read(body: CountBody) -> Reading:
+    history = History()
+    history.say("system", text_of(body.system, "system"))
+    for index, message in enumerate(body.messages):
+        for block, where in parts(message.content, f"messages[{index}].content"):
+            _add(history, message.role, block, where)
+    messages, opening = list(without_billing_line(history.messages())), ""
+    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+        opening = messages.pop()["content"]
+    if all(message["role"] == "system" for message in messages):
+        raise PromptError("messages holds no text from the user")
+
+    config, wish = body.output_config or OutputConfig(), body.thinking or Thinking(type="disabled")
+    tools, unused = [], [f"output_config.{name:.40}" for name in config.model_extra or ()]
+    for index, tool in enumerate(body.tools or ()):
+        if tool.type not in (None, "custom"):  # one that Anthropic runs or defines
+            unused.append(f"tools.{tool.type:.40}")
+        elif not tool.name:
+            raise PromptError(f"tools[{index}].name is missing")
+        else:
+            function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+            tools.append({"type": "function", "function": function | {"strict": tool.strict}})
+    form, think = config.format or body.output_format, wish.type != "disabled"
+    budget = None
+    if think:
+        budget = thinking(config.effort)[1] if wish.budget_tokens is None else wish.budget_tokens
+    if config.effort and (not think or wish.budget_tokens is not None):
+        unused.append("output_config.effort")
+    chat = Chat(messages, tools, _choice(body.tool_choice), form.schema_ if form else None, think, budget)
+    if opening and (think or form or chat.tool_choice not in ("auto", "none")):
+        raise OptionError(
+            "a last message of the assistant's cannot be continued with thinking, a format or a forced tool"
+        )
+    return Reading(chat, opening, unused, history.notes)
+
+
+def _add(history: History, role: str, block: dict[str, Any], where: str) -> None:
+    match role, block.get("type"):
+        case "assistant", "thinking":
+            history.think(string(block, "thinking", where))
+        case "assistant", "redacted_thinking":
+            pass  # only Anthropic can read it
+        case "assistant", "tool_use":
+            arguments = expect(block.get("input"), dict, f"{where}.input")
+            history.call(string(block, "id", where), string(block, "name", where), arguments, where)
+        case "user", "tool_result":
+            opening = "Error: " if block.get("is_error") else ""
+            history.result(string(block, "tool_use_id", where), block.get("content"), f"{where}.content", opening)
+        case _, "thinking" | "tool_use" | "tool_result" as kind:
+            raise PromptError(f"{where} is a {kind} block, which does not belong in a message of the {role}'s")
+        case _:
+            history.say(role, text_of_part(block, where))
+
+
+def _choice(choice: AnthropicToolChoice | None) -> object:
+    if choice is None:
+        return "auto"
+    if choice.type == "tool":
+        return {"name": expect(choice.name, str, "tool_choice.name")}
+    return "required" if choice.type == "any" else choice.type

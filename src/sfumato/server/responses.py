@@ -1,0 +1,155 @@
+"""OpenAI's Responses API, which Codex speaks. Nothing is stored, so each request brings its whole conversation."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from sfumato.engine.events import Finished, Reply
+from sfumato.server.blocks import Closed, Grown, Kind, Opened, blocks
+from sfumato.server.errors import explain
+from sfumato.server.order import Order
+from sfumato.server.responses_input import Reading, ResponsesBody, read
+from sfumato.server.service import Ticket, admit
+from sfumato.server.tokens import Tokens
+from sfumato.server.wire import FAILURE, EventStream, Json, sse
+from sfumato.text import ToolCall
+
+router = APIRouter()
+
+_Event = tuple[str, dict[str, Any]]  # its type without "response.", and its fields
+_PARTS = {"thought": "reasoning_text", "text": "output_text"}
+
+
+@router.post("/v1/responses", summary="Chat, as OpenAI's Responses API")
+async def responses(body: ResponsesBody, http: Request) -> Response:
+    reading = await asyncio.to_thread(read, body)
+    order = Order(
+        reading.chat, body, body.max_output_tokens, body.seed, body.stop, body.temperature, unused=reading.unused
+    )
+    answer = _Answer(await admit(http, order), body, reading)
+    if body.stream:
+        return EventStream(_frames(answer, http))
+    async for _ in answer.events():
+        pass
+    return Json(answer.response)
+
+
+async def _frames(answer: "_Answer", http: Request) -> AsyncGenerator[bytes, None]:
+    numbers = count()
+
+    def frame(name: str, fields: dict[str, Any]) -> bytes:
+        return sse({"type": f"response.{name}", "sequence_number": next(numbers), **fields}, f"response.{name}")
+
+    try:
+        async for event in answer.events():
+            yield frame(*event)
+    except Exception as error:
+        failure = http.scope[FAILURE] = explain(error)
+        cause = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": failure.message}
+        yield frame("failed", {"response": answer.response | {"status": "failed", "error": cause}})
+
+
+class _Answer:
+    """`response` is complete once `events` has run out."""
+
+    def __init__(self, ticket: Ticket, body: ResponsesBody, reading: Reading) -> None:
+        self.ticket, self.reading, self.parallel = ticket, reading, body.parallel_tool_calls is not False
+        self.output: list[dict[str, Any]] = []
+        self.item_id = ""
+        self.response: dict[str, Any] = {
+            "id": _new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": ticket.service.settings.name,
+            "status": "in_progress",
+            "output": self.output,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata or {},
+            "parallel_tool_calls": self.parallel,
+            "tool_choice": body.tool_choice or "auto",
+            "tools": body.tools or [],
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
+        }
+
+    async def events(self) -> AsyncGenerator[_Event, None]:
+        yield "created", {"response": self.response}
+        yield "in_progress", {"response": self.response}
+        async for step in blocks(self.ticket, thoughts=True, parallel=self.parallel):
+            if isinstance(step, Finished):
+                self.response |= self._ending(step.reply)
+                yield self.response["status"], {"response": self.response}
+            else:
+                for event in self._call(step) if isinstance(step, ToolCall) else self._writing(step):
+                    yield event
+
+    def _writing(self, step: Opened | Grown | Closed) -> Iterator[_Event]:
+        kind, extra = step.kind, {"logprobs": list[Any]()} if step.kind == "text" else {}
+        match step:
+            case Opened():
+                self.item_id = _new_id("msg" if kind == "text" else "rs")
+                yield self._item("added", _holder(kind, []), "in_progress")
+                yield self._inside("content_part.added", content_index=0, part=_part(kind, ""))
+            case Grown(_, text):
+                yield self._inside(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **extra)
+            case Closed(_, text, cut_off):
+                yield self._inside(f"{_PARTS[kind]}.done", content_index=0, text=text, **extra)
+                yield self._inside("content_part.done", content_index=0, part=_part(kind, text))
+                yield self._item("done", _holder(kind, [_part(kind, text)]), "incomplete" if cut_off else "completed")
+
+    def _call(self, call: ToolCall) -> Iterator[_Event]:
+        item = self.reading.toolbox.item(call)
+        key, prefix = ("input", "ctc") if "input" in item else ("arguments", "fc")
+        self.item_id = _new_id(prefix)
+        yield self._item("added", item | {key: ""}, "in_progress")
+        yield self._inside(f"{item['type']}_{key}.delta", delta=item[key])
+        yield self._inside(f"{item['type']}_{key}.done", name=item["name"], **{key: item[key]})
+        yield self._item("done", item, "completed")
+
+    def _item(self, event: str, fields: dict[str, Any], status: str) -> _Event:
+        item, index = {"id": self.item_id, **fields, "status": status}, len(self.output)
+        if event == "done":
+            self.output.append(item)
+        return f"output_item.{event}", {"output_index": index, "item": item}
+
+    def _inside(self, event: str, /, **fields: Any) -> _Event:
+        return event, {"item_id": self.item_id, "output_index": len(self.output), **fields}
+
+    def _ending(self, reply: Reply) -> dict[str, Any]:
+        usage, cut_off = reply.usage, reply.finish_reason == "length"
+        opened = self.reading.chat.think and self.reading.after_result  # by the prompt
+        tokens = Tokens(self.ticket.service.desk.tokenizer, in_thought=opened)
+        tokens.for_chat(reply)
+        return {
+            "status": "incomplete" if cut_off else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": tokens.of_thought},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+            "sfumato": self.ticket.report(replace(reply, notes=self.reading.notes + reply.notes)),
+        }
+
+
+def _holder(kind: Kind, content: list[dict[str, Any]]) -> dict[str, Any]:
+    if kind == "thought":
+        return {"type": "reasoning", "summary": [], "content": content}
+    return {"type": "message", "role": "assistant", "content": content}
+
+
+def _part(kind: Kind, text: str) -> dict[str, Any]:
+    return {"type": _PARTS[kind], "text": text, **({"annotations": [], "logprobs": []} if kind == "text" else {})}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
