@@ -76,3 +76,19 @@ def serve():
     finally:
         for running in started:
             running.stop()
+
+
+@pytest.fixture
+def sdk():
+    """The official OpenAI client for a server."""
+    import openai
+
+    def client(server, key="dummy"):
+        http = openai.DefaultHttpxClient(trust_env=False, verify=False)
+        clients.append(openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, http_client=http))
+        return clients[-1]
+
+    clients = []
+    yield client
+    for one in clients:
+        one.close()

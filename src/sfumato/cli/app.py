@@ -14,10 +14,13 @@ import typer
 import sfumato
 from sfumato.cli.bench import bench
 from sfumato.cli.chat import chat
+from sfumato.cli.decide import decide
 from sfumato.cli.doctor import doctor
 from sfumato.cli.pull import pull
 from sfumato.cli.quantize import quantize
+from sfumato.cli.rewrite import edit, fill
 from sfumato.cli.run import run
+from sfumato.cli.serve import serve
 from sfumato.cli.signals import INTERRUPTED
 from sfumato.cli.terminal import complain, show_warning
 from sfumato.errors import SfumatoError
@@ -28,6 +31,10 @@ _UsageError: Any = typer.BadParameter.__base__
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(fill)
+app.command()(edit)
+app.command()(decide)
+app.command()(serve)
 app.command()(pull)
 app.command()(quantize)
 app.command()(doctor)

@@ -7,13 +7,24 @@ from starlette.middleware.cors import CORSMiddleware
 
 import sfumato
 from sfumato.api import LLM
+from sfumato.server import anthropic, chat, completions, decisions, llama, mercury, playground, responses, status
 from sfumato.server.errors import ApiError, explain
 from sfumato.server.gate import Gate
 from sfumato.server.service import Service
 from sfumato.server.settings import Settings
-from sfumato.server.wire import Json, refusal
+from sfumato.server.wire import FAILURE, Json, refusal
 
-ROUTERS: list[APIRouter] = []
+ROUTERS: list[APIRouter] = [
+    chat.router,
+    completions.router,
+    responses.router,
+    anthropic.router,
+    llama.router,
+    mercury.router,
+    decisions.router,
+    playground.router,
+    status.router,
+]
 
 
 def create_app(llm: LLM, settings: Settings | None = None) -> FastAPI:
@@ -22,7 +33,7 @@ def create_app(llm: LLM, settings: Settings | None = None) -> FastAPI:
     app = FastAPI(title="sfumato", version=sfumato.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = service
     for router in ROUTERS:
-        app.include_router(router)
+        app.include_router(router, responses={"4XX": {"description": "A refusal, in the error shape of this API"}})
     for kind in (RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Gate, service=service)
@@ -35,4 +46,5 @@ async def _refuse(http: Request, error: Exception) -> Json:
     failure, path = explain(error), http.scope["path"]
     if failure.status in (404, 405):
         failure = ApiError(failure.status, f"there is no route {http.method} {path!r:.80}", headers=failure.headers)
+    http.scope[FAILURE] = failure
     return refusal(failure, path)

@@ -1,12 +1,27 @@
 """What the request bodies of all routes share: sfumato's own options, and the treatment of unknown fields."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from sfumato.config import MAX_STEPS
 
 _MOST_IGNORED = 64  # names in a report
+# Other servers' constraints. To ignore one would let a client trust a guarantee that it does not have.
+_UNENFORCED = {
+    **dict.fromkeys(("guided_json", "json_schema", "structured_outputs"), "this API's own field for a schema"),
+    **dict.fromkeys(("guided_regex", "guided_grammar", "grammar"), "sfumato.regex or a schema"),
+    "guided_choice": "sfumato.choices",
+    "functions": "tools",
+}
+_BUDGETS = {"low": 1024, "medium": 4096}  # tokens of thought
+
+Effort = Literal["none", "instant", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def thinking(effort: str | None) -> tuple[bool, int | None]:
+    """`think` and `think_budget`. The model has one switch, so an effort can only bound the thought's length."""
+    return effort not in (None, "none", "instant", "minimal"), _BUDGETS.get(effort or "")
 
 
 class Own(BaseModel):
@@ -43,6 +58,13 @@ class Body(Part):
 
     model: str | None = Field(None, description="Any name will do: there is one model.")
     sfumato: Own | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_matters(self) -> Self:
+        for name, instead in _UNENFORCED.items():
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"{name} is not supported; use {instead}")
+        return self
 
     @property
     def ignored(self) -> list[str]:

@@ -102,7 +102,6 @@ def explain(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, str(error.detail), headers=error.headers)
     if isinstance(error, NumericalError):
-        log.error("%s", error)
         return ApiError(500, str(error), "numerical_error")
     if isinstance(error, SfumatoError):
         return ApiError(400, str(error))

@@ -1,16 +1,19 @@
 """The one middleware. It applies the guards, answers every failure, and cancels a route whose client has gone."""
 
 import asyncio
+import time
 from contextlib import suppress
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sfumato.server.errors import explain
+from sfumato.engine.events import Reply
+from sfumato.server.errors import Dialect, explain, log
 from sfumato.server.guards import check_caller, read_body
-from sfumato.server.service import TICKETS, Service
-from sfumato.server.wire import STATUS, refusal
+from sfumato.server.service import TICKETS, Service, Ticket
+from sfumato.server.wire import FAILURE, refusal
 
 _HUNG_UP = 499  # as nginx logs it
 
@@ -22,7 +25,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        scope[TICKETS], status, complete = [], None, False
+        scope[TICKETS], status, complete, began = [], None, False, time.perf_counter()
 
         async def noting(message: Message) -> None:
             nonlocal status, complete
@@ -37,14 +40,29 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            failure = explain(error)
+            failure = scope[FAILURE] = explain(error)
             if status is None:
                 await refusal(failure, scope["path"])(scope, receive, noting)
         finally:
-            for ticket in scope.pop(TICKETS):
+            for ticket in (tickets := scope.pop(TICKETS)):
                 await ticket.close()
-            route = getattr(scope.get("route"), "path", "other")  # never the client's own text, which has no bound
-            self.service.metrics.requests.labels(route, scope.get(STATUS, status) if complete else _HUNG_UP).inc()
+            self._record(scope, status if status and complete else _HUNG_UP, tickets, time.perf_counter() - began)
+
+    def _record(self, scope: Scope, status: int, tickets: list[Ticket], seconds: float) -> None:
+        """Agents show their users neither notes nor most errors, so the log has them. It has no prompt or reply."""
+        details = [f"{seconds:.2f} s"]
+        if failure := scope.pop(FAILURE, None):
+            status, details = failure.status, [*details, failure.wording(Dialect.of(scope["path"]))]
+        for outcome in (ticket.outcome for ticket in tickets if ticket.outcome):
+            usage = outcome.usage
+            details.append(
+                f"{usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.completion_tokens} out"
+            )
+            details += outcome.notes if isinstance(outcome, Reply) else ()
+        if tickets or status >= 400:
+            log.info("%.10s %.80s %d: %s", scope["method"], quote(scope["path"]), status, "; ".join(details))
+        route = getattr(scope.get("route"), "path", "other")  # never the client's own text, which has no bound
+        self.service.metrics.requests.labels(route, status).inc()
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """The route runs under a deadline that has no time until the client hangs up or stops reading."""

@@ -2,8 +2,11 @@
 
 import asyncio
 import hmac
+import importlib
+import io
 import ipaddress
 import re
+import sys
 from itertools import accumulate
 
 from pydantic_core import from_json
@@ -56,8 +59,10 @@ def _is_ours(host: str, settings: Settings) -> bool:
 
 async def read_body(headers: Headers, receive: Receive, patience: float) -> bytes:
     """Nothing, or valid JSON within the limits."""
-    if (encoding := headers.get("content-encoding", "identity")) != "identity":
-        raise ApiError(415, f"a body must not be compressed, but this one is {encoding!r:.40}")
+    if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "zstd"):
+        raise ApiError(415, f"a body must be plain or zstd, but this one is {encoding!r:.40}")
+    if headers.get("content-type", "").startswith("multipart/"):
+        raise ApiError(415, "a body must be JSON, not a form with files: sfumato reads text only")
     body, declared, more = bytearray(), int(headers.get("content-length", 0)), True
     while more and max(declared, len(body)) <= MOST_BYTES:
         try:
@@ -70,12 +75,33 @@ async def read_body(headers: Headers, receive: Receive, patience: float) -> byte
         body += message.get("body", b"")
         more = message.get("more_body", False)
     if max(declared, len(body)) > MOST_BYTES:
-        raise ApiError(413, f"a body may have at most {MOST_BYTES >> 20} MiB", "request_too_large")
-    data = bytes(body).removeprefix(b"\xef\xbb\xbf")
+        raise _too_long()
+    data = await asyncio.to_thread(_unpacked, body) if encoding == "zstd" else bytes(body)
+    data = data.removeprefix(b"\xef\xbb\xbf")
     if len(data) > _QUICK_BYTES:
         await asyncio.to_thread(_check_json, data)
     elif data:
         _check_json(data)
+    return data
+
+
+def _too_long() -> ApiError:
+    return ApiError(413, f"a body may have at most {MOST_BYTES >> 20} MiB", "request_too_large")
+
+
+def _unpacked(body: bytearray) -> bytes:
+    """System One's SDK and Codex compress long bodies."""
+    try:
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    except ImportError:
+        raise ApiError(415, "this server's Python has no zstd; send the body uncompressed") from None
+    try:
+        with zstd.ZstdFile(io.BytesIO(body)) as file:
+            data = file.read(MOST_BYTES + 1)
+    except (zstd.ZstdError, EOFError):
+        raise ApiError(400, "the body is not valid zstd") from None
+    if len(data) > MOST_BYTES:
+        raise _too_long()
     return data
 
 

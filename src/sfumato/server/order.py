@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from sfumato.engine.work import Program
-from sfumato.errors import OptionError
+from sfumato.errors import OptionError, PromptError
 from sfumato.server.bodies import Body
 from sfumato.server.settings import LONGEST_STOP, MOST_STOPS
 from sfumato.tasks import decide, edit, generate, infill
 from sfumato.tasks.desk import Desk, Messages
+from sfumato.text import empty_thought
 
 _BILLING = re.compile(r"\A\s*x-anthropic-billing-header:[^\n]*\n?", re.IGNORECASE)
+_WRITE = "Write a text."
 _FOR_CHAT = ("think_budget", "regex", "choices", "pins", "allow_empty")
 _FOR_HOLES = ("strategy", "length")
 
@@ -25,6 +27,13 @@ class Chat:
     schema: object = None
     think: bool = False
     think_budget: int | None = None
+
+
+@dataclass(frozen=True)
+class Continue:
+    """The model is tuned for chat, so the text becomes the start of its own reply."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -75,10 +84,10 @@ class Custom:
 
 @dataclass(frozen=True)
 class Order:
-    task: Chat | Infill | Fill | Edit | Rewrite | Decide | Custom
+    task: Chat | Continue | Infill | Fill | Edit | Rewrite | Decide | Custom
     body: Body  # for its `sfumato` options and its unknown fields
-    max_tokens: int | None = None  # clamped to the room in the context
-    seed: int | None = None
+    max_tokens: int | None = None  # clamped to the room in the context; -1 is none, as in llama.cpp
+    seed: int | None = None  # and so is -1 here
     stop: str | Sequence[str] | None = None
     temperature: float | None = None
     logprobs: int | None = None  # how many alternatives
@@ -99,8 +108,8 @@ class Order:
             return decide.decide(desk, task.state, task.questions, self.seed)
         keywords |= {
             "drafts": self.drafts,
-            "max_tokens": None if self.max_tokens is None else min(self.max_tokens, desk.context),
-            "seed": self.seed,
+            "max_tokens": None if self.max_tokens in (None, -1) else min(self.max_tokens or 0, desk.context),
+            "seed": None if self.seed == -1 else self.seed,
             "stop": self._stops(),
             "temperature": self.temperature if self._samples_tokens else None,
             "logprobs": self.logprobs,
@@ -110,6 +119,8 @@ class Order:
                 keywords = {"think_budget": think_budget} | keywords
                 keywords |= {"think": think, "schema": schema, "tools": tools or None, "tool_choice": tool_choice}
                 return generate.generate(desk, without_billing_line(prompt), **keywords)
+            case Continue(text):
+                return generate.generate(desk, _begun(desk, text), **{"allow_empty": False} | keywords)
             case Infill(prefix, suffix, others):
                 return infill.infill(desk, prefix, suffix, others=others, **keywords)
             case Fill(text, hole):
@@ -127,7 +138,7 @@ class Order:
     def _own(self) -> dict[str, Any]:
         own = self.body.sfumato.model_dump(exclude_none=True) if self.body.sfumato else {}
         for name in own:
-            kinds = (Chat,) if name in _FOR_CHAT else (Infill, Fill) if name in _FOR_HOLES else (object,)
+            kinds = (Chat, Continue) if name in _FOR_CHAT else (Infill, Fill) if name in _FOR_HOLES else (object,)
             if isinstance(self.task, Decide) or not isinstance(self.task, kinds):
                 raise OptionError(f"sfumato.{name} does not apply to this kind of request")
         return own
@@ -137,6 +148,14 @@ class Order:
         if len(stops) > MOST_STOPS or any(len(one) > LONGEST_STOP for one in stops):
             raise OptionError(f"stop may hold at most {MOST_STOPS} strings of {LONGEST_STOP:,} characters")
         return stops
+
+
+def _begun(desk: Desk, text: str) -> list[int]:
+    if not text.strip():
+        raise PromptError("the prompt is empty")
+    if len(text) > desk.context:
+        desk.prompt(text)  # refuses one that is far too long before it is tokenised whole
+    return desk.chat(_WRITE) + empty_thought(desk.tokenizer) + desk.tokenizer.encode(text)
 
 
 def without_billing_line(messages: Any) -> Any:

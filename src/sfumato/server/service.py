@@ -1,8 +1,10 @@
 """Admits orders and runs them. This is the only part of the server that reaches inside the `LLM`."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
@@ -18,6 +20,7 @@ from sfumato.server.settings import Settings
 from sfumato.tasks.decide import Decisions
 
 TICKETS = "sfumato.tickets"  # in a request's scope: those that the gate closes when it ends, however it ends
+_HEAVY_BYTES = 1 << 19  # tokenising takes 100 bytes a character, so longer bodies take turns
 
 
 class Service:
@@ -27,6 +30,11 @@ class Service:
         self.metrics = Metrics(self.scheduler, self.tickets)
         self.started, self.draining = int(time.time()), False
         self._busy_since = time.monotonic()
+        self.heavy = ThreadPoolExecutor(1, "sfumato-long-prompts")
+
+    def warm(self) -> None:
+        """The first grammar would otherwise wait seconds for the vocabulary's index."""
+        threading.Thread(target=lambda: self.desk.vocabulary, name="sfumato-vocabulary").start()
 
     def enter(self, order: Order) -> "Ticket":
         if self.draining:
@@ -34,7 +42,7 @@ class Service:
         if len(self.tickets) >= self.settings.queue:
             message = f"the queue is full, with {len(self.tickets)} requests; try again shortly"
             raise ApiError(429, message, "queue_full", headers={"Retry-After": "1"})
-        if not self.tickets:
+        if not self.scheduler.jobs:  # a stuck engine keeps its jobs, even when their clients have left
             self._busy_since = time.monotonic()
         self.tickets.add(ticket := Ticket(self, order))
         return ticket
@@ -52,11 +60,13 @@ class Ticket:
 
     def __init__(self, service: Service, order: Order) -> None:
         self.service, self.order, self.began = service, order, time.perf_counter()
+        self.outcome: Reply | Decisions | None = None
         self._events: AsyncGenerator[Any, None] | None = None
 
-    async def prepare(self) -> None:
+    async def prepare(self, heavy: bool) -> None:
+        loop, pool = asyncio.get_running_loop(), self.service.heavy if heavy else None
         try:
-            program = await asyncio.to_thread(self.order.program, self.service.desk)
+            program = await loop.run_in_executor(pool, self.order.program, self.service.desk)
         except ContextError as error:
             raise Overflow(error, self.service.llm.context) from None
         self._events = self._watched(self.service.scheduler.arun(program))
@@ -68,9 +78,9 @@ class Ticket:
 
     async def result(self) -> Any:
         """The `Reply`, or the `Decisions`."""
-        async for event in self:
-            last = event
-        return last.reply if isinstance(last, Finished) else last
+        async for _ in self:
+            pass
+        return self.outcome
 
     def report(self, result: Reply | Decisions | None = None) -> dict[str, Any]:
         """What every answer carries under the key `sfumato`."""
@@ -89,12 +99,12 @@ class Ticket:
             try:
                 async for event in events:
                     if isinstance(event, Finished | Decisions):
-                        result = event.reply if isinstance(event, Finished) else event
-                        self.service.metrics.finished(result, time.perf_counter() - self.began)
+                        self.outcome = event.reply if isinstance(event, Finished) else event
+                        self.service.metrics.finished(self.outcome, time.perf_counter() - self.began)
+                        self.service.tickets.discard(self)  # before the client can see its answer, and ask again
                     yield event
             except ContextError as error:  # a later hole's prompt is only built on the way
                 raise Overflow(error, self.service.llm.context) from None
-        self.service.tickets.discard(self)  # before the client can see its answer, and ask again
 
 
 def service_of(http: Request) -> Service:
@@ -105,7 +115,7 @@ async def admit(http: Request, order: Order) -> Ticket:
     """Raises whatever is wrong with the order, so a stream that begins has a valid one."""
     ticket = service_of(http).enter(order)
     http.scope[TICKETS].append(ticket)
-    await ticket.prepare()
+    await ticket.prepare(heavy=len(await http.body()) > _HEAVY_BYTES)
     return ticket
 
 

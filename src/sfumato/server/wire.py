@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from sfumato.server.errors import ApiError, Dialect, explain
 
 DONE = b"data: [DONE]\n\n"
-STATUS = "sfumato.status"  # in a request's scope: how a stream failed after its 200
+FAILURE = "sfumato.failure"  # in a request's scope, for the log: a stream fails after its 200
 
 
 def _encoded(data: Any) -> bytes:
@@ -66,7 +66,7 @@ class EventStream(Response):
         except Exception as error:
             failure, dialect = explain(error), Dialect.of(scope["path"])
             ending = sse(failure.body(dialect), "error" if dialect is Dialect.ANTHROPIC else None)
-            scope[STATUS] = failure.status
+            scope[FAILURE] = failure
         finally:
             pinging.cancel()
         await send({"type": "http.response.body", "body": ending})

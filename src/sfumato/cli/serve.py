@@ -1,0 +1,96 @@
+"""`sfumato serve`."""
+
+import gc
+import logging
+import os
+import re
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sfumato.cli.options import ModelOptions, with_option_groups
+from sfumato.cli.signals import INTERRUPTED
+from sfumato.cli.terminal import complain, harmless
+from sfumato.errors import OptionError
+
+_KEY_HELP = "Requests must bring this key. The variable keeps it out of the process list."
+
+
+@with_option_groups
+def serve(
+    model: ModelOptions,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Beyond loopback it needs a key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(metavar="KEY", envvar="SFUMATO_API_KEY", help=_KEY_HELP)] = None,
+    no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Listen beyond loopback without a key.")] = False,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Answer to this name without a key. Repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Let this site's pages call the server. Repeatable.")
+    ] = None,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=16, help="Long requests to have room for.")] = 4,
+    queue: Annotated[int, typer.Option(metavar="N", min=1, help="Requests to hold, running or waiting.")] = 64,
+) -> None:
+    """Serve the HTTP APIs and the playground."""
+    from sfumato.server.running import Server, listen, url_of
+
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
+        raise OptionError("the API key must be one or more ASCII characters, without spaces")
+    hosts, origins = tuple(map(_host, allow_host or ())), tuple(map(_origin, allow_origin or ()))
+    with listen(host, port, loopback_only=api_key is None and not no_api_key) as listener:
+        from sfumato.server.app import create_app
+        from sfumato.server.settings import Settings
+
+        llm = model.load(slots=parallel)
+        llm.tokenize("")  # a model without a tokenizer could answer no route
+        settings = Settings(_name(model.model), api_key, queue, (host.lower(), *hosts), origins)
+        server = Server(app := create_app(llm, settings))
+        app.state.service.warm()
+        _log_to_stderr()
+        gc.freeze()  # or each full collection would walk all of torch, in the middle of some request
+        complain(f"serving {settings.name} at {url_of(listener)}, with a context of {llm.context:,} tokens")
+        server.run([listener])
+    if server.stopped_by == signal.SIGINT:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _host(given: str) -> str:
+    if not (found := re.fullmatch(r"([\w.-]+?)\.?(:\d+)?", given.lower())):
+        raise OptionError(f"--allow-host takes a name such as gpu.example.org, not {given!r:.60}")
+    return found[1]
+
+
+def _origin(given: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin := given.lower().removesuffix("/")):
+        raise OptionError(f"--allow-origin takes a site such as http://localhost:3000, not {given!r:.60}")
+    return origin
+
+
+def _name(model: str | None) -> str:
+    """The model's id. Of a local one, clients see only the last part of its path."""
+    from sfumato.checkpoint import hub
+
+    path = Path(os.path.expanduser(model)) if model else hub.last_pulled()
+    if path is None or model == "mini" or not path.exists():
+        return model or "mini"
+    parts = Path(os.path.abspath(path)).parts
+    stored = (part.removeprefix("models--").replace("--", "/", 1) for part in parts if part.startswith("models--"))
+    return next(stored, parts[-1].removesuffix(".gguf"))
+
+
+class _Harmless(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return harmless(super().format(record))
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Harmless("%(asctime)s %(message)s", "%H:%M:%S"))
+    for name, level in (("sfumato.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False

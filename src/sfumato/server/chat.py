@@ -1,0 +1,152 @@
+"""OpenAI's /v1/chat/completions, with Mercury's `diffusing`."""
+
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from sfumato.engine.events import Commit, Draft, Reply
+from sfumato.errors import OptionError
+from sfumato.server.bodies import Effort, Part, thinking
+from sfumato.server.openai import Envelope, Sampled
+from sfumato.server.order import Chat, Order
+from sfumato.server.service import Ticket, admit
+from sfumato.server.tokens import Tokens
+from sfumato.server.wire import EventStream, Json
+from sfumato.tasks.options import MOST_ALTERNATIVES
+from sfumato.text import ToolCall
+
+router = APIRouter()
+Count = Annotated[int, Field(ge=0)]
+
+
+class NamedSchema(Part):
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(NamedSchema):
+    """llama.cpp's clients put the schema here, beside the type."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Reasoning(Part):
+    """OpenRouter's."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+
+
+class TemplateSwitches(Part):
+    """vLLM's and llama.cpp's. No template is run, so this is the only one."""
+
+    enable_thinking: bool | None = None
+
+
+class ChatBody(Sampled):
+    messages: list[dict[str, Any]] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
+    max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
+    think: bool | Effort | None = Field(None, description="Ollama's.")
+    diffusing: bool | None = Field(None, description="Each streamed `content` is the whole text so far, as a draft.")
+
+    def order(self) -> Order:
+        switches = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
+        unused = [f"chat_template_kwargs.{name:.40}" for name in list(switches or ())[:8]]
+        return Order(
+            Chat(self.messages, self.tools, self.tool_choice, self._schema(), *self._thinking()),
+            self,
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            self.seed,
+            self.stop,
+            self.temperature,
+            logprobs=(self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None,
+            drafts=bool(self.diffusing and self.stream),
+            unused=unused + ["diffusing"] * bool(self.diffusing and not self.stream),
+        )
+
+    def _schema(self) -> dict[str, Any] | None:
+        if (form := self.response_format) is None or form.type == "text":
+            return None
+        schema = (form.json_schema or form).schema_
+        if schema is None and form.type == "json_schema":
+            raise OptionError("response_format.json_schema.schema is missing")
+        return {"type": "object"} if schema is None else schema
+
+    def _thinking(self) -> tuple[bool, int | None]:
+        given, switches = self.reasoning or Reasoning(), self.chat_template_kwargs or TemplateSwitches()
+        if given.max_tokens and given.enabled is not False:
+            return True, given.max_tokens
+        if False in (given.enabled, switches.enable_thinking, self.think):
+            return False, None
+        wishes = (self.reasoning_effort, given.effort, self.think, given.enabled, switches.enable_thinking)
+        wish = next(filter(None, wishes), None)
+        return (True, None) if wish is True else thinking(wish)
+
+
+@router.post("/v1/chat/completions", summary="Chat, as OpenAI's API")
+async def chat(body: ChatBody, http: Request) -> Response:
+    ticket = await admit(http, order := body.order())
+    assert isinstance(order.task, Chat)
+    after_result = body.messages[-1].get("role") == "tool"  # the prompt opens the thought
+    tokens = Tokens(ticket.service.desk.tokenizer, in_thought=order.task.think and after_result)
+    if body.stream:
+        return EventStream(_frames(ticket, body, tokens))
+    reply = _limited(await ticket.result(), body)
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+    if reply.thought:
+        message["reasoning_content"] = reply.thought
+    if reply.tool_calls:
+        message["tool_calls"] = [_call(call) for call in reply.tool_calls]
+    choice = {"message": message, "logprobs": tokens.for_chat(reply)}
+    return Json(Envelope(ticket, body, "chatcmpl", "chat.completion").whole(choice, reply, tokens.of_thought))
+
+
+async def _frames(ticket: Ticket, body: ChatBody, tokens: Tokens) -> AsyncGenerator[bytes, None]:
+    envelope = Envelope(ticket, body, "chatcmpl", "chat.completion.chunk")
+    yield envelope.chunk({"delta": {"role": "assistant", "content": ""}})
+    text, shown, calls = "", "", 0
+    async for event in ticket:
+        if isinstance(event, Draft):
+            if shown != (shown := text + event.text):
+                yield envelope.chunk({"delta": {"content": shown}})
+        elif isinstance(event, Commit):
+            text += event.text
+            # One kind to a chunk, in the order of a reply: some clients read only one field of a delta.
+            if event.thought:
+                yield envelope.chunk({"delta": {"reasoning_content": event.thought}})
+            rows = tokens.for_chat(event)
+            if text != shown or event.text or (rows and rows["content"]):
+                yield envelope.chunk({"delta": {"content": text if body.diffusing else event.text}, "logprobs": rows})
+                shown = text
+            for call in event.tool_calls:
+                if not calls or body.parallel_tool_calls is not False:
+                    yield envelope.chunk({"delta": {"tool_calls": [{"index": calls} | _call(call)]}})
+                calls += 1
+        else:
+            yield envelope.ending({"delta": {}}, _limited(event.reply, body), tokens.of_thought)
+
+
+def _limited(reply: Reply, body: ChatBody) -> Reply:
+    if body.parallel_tool_calls is not False or len(reply.tool_calls) < 2:
+        return reply
+    note = f"the model made {len(reply.tool_calls)} calls, and parallel_tool_calls allows only the first"
+    return replace(reply, tool_calls=reply.tool_calls[:1], notes=[*reply.notes, note])
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -1,0 +1,66 @@
+"""A reply's tokens as OpenAI reports them: a count of the thought's, and log-probabilities for the answer's."""
+
+from typing import Any
+
+from sfumato.denoise.sample import Logprob
+from sfumato.engine.events import Commit, Reply
+from sfumato.text import Tokenizer
+from sfumato.text.markers import Marker
+
+_ENDS = {Marker.CHANNEL: Marker.CHANNEL_END, Marker.CALL: Marker.CALL_END}
+
+
+class Tokens:
+    """Give it a whole reply, or each commit in turn.
+
+    The released model opens every reply with a thought, if only an empty one. A client that reads the first row of
+    log-probabilities means the first token of the answer.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, in_thought: bool = False) -> None:
+        self._tokenizer, self._markers = tokenizer, {tokenizer.marker(marker.value): marker for marker in Marker}
+        self._inside = Marker.CHANNEL if in_thought else None
+        self._offset = self.of_thought = 0
+
+    def for_chat(self, part: Commit | Reply) -> dict[str, Any] | None:
+        rows = [
+            self._entry(row.token_id, row.logprob) | {"top_logprobs": [self._entry(*other) for other in row.top]}
+            for row in self._take(part)
+        ]
+        return None if part.logprobs is None else {"content": rows, "refusal": None}
+
+    def for_text(self, part: Commit | Reply) -> dict[str, Any] | None:
+        rows, offsets = self._take(part), []
+        for row in rows:
+            offsets.append(self._offset)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.decode_bytes([row.token_id]))
+        table = {
+            "tokens": [self._spelling(row.token_id) for row in rows],
+            "token_logprobs": [row.logprob for row in rows],
+            "top_logprobs": [{self._spelling(token): value for token, value in row.top} for row in rows],
+            "text_offset": offsets,
+        }
+        return None if part.logprobs is None else table
+
+    def _take(self, part: Commit | Reply) -> list[Logprob]:
+        rows = []
+        for at, token in enumerate(part.token_ids):
+            marker = self._markers.get(token)
+            if marker in _ENDS:
+                self._inside = marker
+            self.of_thought += self._inside is Marker.CHANNEL
+            if self._inside is None and token not in self._tokenizer.special_ids and part.logprobs:
+                rows.append(part.logprobs[at])
+            elif self._inside and marker is _ENDS[self._inside]:
+                self._inside = None
+        return rows
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": self._spelling(token),
+            "logprob": logprob,
+            "bytes": list(self._tokenizer.decode_bytes([token])),
+        }
+
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.decode_bytes([token]).decode(errors="backslashreplace")

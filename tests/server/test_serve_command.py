@@ -1,0 +1,90 @@
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import typer
+
+import sfumato
+from sfumato.cli.options import ModelOptions
+from sfumato.cli.serve import _name, serve
+from sfumato.errors import OptionError
+
+# The real command, on a script that holds each pass back until a line comes on stdin.
+COMMAND = """
+import sys
+from denoiser import scripted_llm
+from sfumato.cli import main
+from sfumato.cli.options import ModelOptions
+ModelOptions.load = lambda _, slots: scripted_llm(lambda _: input(), slots=slots)
+sys.exit(main())
+"""
+
+
+@pytest.fixture
+def refusal(monkeypatch):
+    """Why the command will not start, which it must know before it loads a model."""
+    monkeypatch.setattr(ModelOptions, "load", lambda *_, **__: pytest.fail("the model was loaded"))
+    monkeypatch.delenv("SFUMATO_API_KEY", raising=False)
+    app = typer.Typer()
+    app.command()(serve)
+
+    def run(*args):
+        with pytest.raises(OptionError) as caught:
+            app(list(map(str, args)), standalone_mode=False)
+        return str(caught.value)
+
+    return run
+
+
+def test_mistakes_are_found_before_the_model_loads(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is in use" in refusal("--port", port)
+    assert "give --api-key, or --no-api-key" in refusal("--host", "0.0.0.0")
+    assert "API key" in refusal("--api-key", " ")
+    assert "--allow-origin" in refusal("--allow-origin", "*")
+    assert "--allow-host" in refusal("--allow-host", "http://gpu.test")
+
+
+def test_the_models_id_shows_no_folder(tmp_path):
+    stored = tmp_path / "models--owner--name" / "snapshots" / "abc"
+    stored.mkdir(parents=True)
+    (tmp_path / "big.gguf").touch()
+    names = [_name(model) for model in (None, "mini", "owner/name:Q8_0", str(tmp_path / "big.gguf"), str(stored))]
+    assert names == ["mini", "mini", "owner/name:Q8_0", "big", "owner/name"]
+
+
+def test_sigterm_lets_a_request_finish_and_takes_no_more():
+    folders = os.pathsep.join(str(Path(file).parents[1]) for file in (sfumato.__file__, __file__))
+    environment = {"PYTHONPATH": folders, "SFUMATO_API_KEY": "secret", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", COMMAND, "serve", "--model", "mini", "--port", "0"]
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+            with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as client:
+                assert client.get("/v1/models").status_code == 401
+                assert "GET /v1/models 401" in process.stderr.readline()
+                with client.stream(
+                    "POST", "/v1/chat/completions", json=body, headers={"x-api-key": "secret"}
+                ) as stream:
+                    process.send_signal(signal.SIGTERM)
+                    assert "stopping after 1 more request;" in process.stderr.readline()
+                    with pytest.raises(httpx.TransportError):
+                        client.get("/health")
+                    print("Goodbye.", file=process.stdin, flush=True)
+                    lines = [line[6:] for line in stream.iter_lines() if line.startswith("data: ")]
+            assert json.loads(lines[1])["choices"][0]["delta"]["content"] == "Goodbye." and lines[-1] == "[DONE]"
+            assert process.wait(30) == 0
+            assert "Traceback" not in process.stderr.read()
+        finally:
+            process.kill()

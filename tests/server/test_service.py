@@ -1,0 +1,174 @@
+"""Admission, hang-ups, failures and what the server says about itself."""
+
+import json
+import socket
+import threading
+from contextlib import ExitStack
+
+import openai
+import pytest
+import torch
+from fastapi import APIRouter, Request
+from prometheus_client.parser import text_string_to_metric_families
+
+from sfumato.server.bodies import Body
+from sfumato.server.order import Custom, Order
+from sfumato.server.service import admit
+from sfumato.server.wire import EventStream
+
+CHAT = "/v1/chat/completions"
+
+
+def user(text="Hi"):
+    return [{"role": "user", "content": text}]
+
+
+def dial(server, path=CHAT, **body):
+    """Sends a request and reads nothing."""
+    data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", server.port), 30)
+    connection.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    )
+    return connection
+
+
+def metrics(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+
+
+@pytest.fixture
+def held(serve):
+    """Starts a server whose first pass lasts until `release` is set."""
+    entered, release = threading.Event(), threading.Event()
+
+    def script(prompt):
+        entered.set()
+        release.wait(30)
+        return "x" * 200
+
+    def start(**settings):
+        server = serve(script, **settings)
+        server.entered, server.release = entered, release
+        return server
+
+    yield start
+    release.set()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_stops_the_work_within_a_step_whether_running_or_waiting(held, stream):
+    server = held()
+    scheduler = server.service.scheduler
+    with dial(server, messages=user(), stream=stream):
+        assert server.entered.wait(30)
+        with dial(server, messages=user("Second"), stream=stream):
+            server.wait_until(lambda: len(scheduler.jobs) == 2)
+    server.wait_until(lambda: all(job.over for job in scheduler.jobs))
+    server.release.set()
+    server.wait_until_idle()
+    assert (scheduler.rounds.totals.passes, len(server.prompts)) == (1, 1)
+    assert metrics(server)["sfumato_requests_total", CHAT, "499"] == 2
+
+
+def test_a_full_queue_answers_429_until_there_is_room(held, sdk):
+    server = held(queue=2)
+    with ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(dial(server, messages=user()))
+        server.wait_until(lambda: len(server.service.tickets) == 2)
+        with pytest.raises(openai.RateLimitError) as caught:
+            sdk(server).chat.completions.create(model="m", messages=user(), stream=True)
+        assert caught.value.response.headers["retry-after"] == "1"
+        assert server.http.get("/health").json()["requests"] == 2
+    server.release.set()
+    server.wait_until_idle()
+    assert [server.post(CHAT, messages=user(), max_tokens=n).status_code for n in (0, 0, 0, 1)] == [400, 400, 400, 200]
+
+
+def test_a_stream_begins_at_once_and_is_kept_alive(held):
+    server = held(keep_alive=0.01)
+    with server.http.stream("POST", CHAT, json={"messages": user(), "stream": True}) as response:
+        lines = filter(None, response.iter_lines())
+        assert json.loads(next(lines)[6:])["choices"][0]["delta"]["role"] == "assistant"
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        server.release.set()
+        assert list(lines)[-1] == "data: [DONE]"
+
+
+def test_a_client_that_stops_reading_loses_its_place(serve):
+    router = APIRouter()
+
+    @router.post("/flood")
+    async def flood(body: Body, http: Request):
+        ticket = await admit(http, Order(Custom(lambda desk: (b"x" * 2**20 for _ in range(0))), body))
+
+        async def frames():
+            while ticket:
+                yield b"x" * 2**20
+
+        return EventStream(frames())
+
+    server = serve(routers=[router], patience=0.2)
+    with dial(server, "/flood") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        server.wait_until_idle()
+
+
+def test_health_fails_only_while_the_engine_is_stuck(held):
+    server = held(stall=0.05)
+    with dial(server, messages=user()):
+        server.wait_until(lambda: server.http.get("/health").status_code == 503)
+    server.wait_until(lambda: not server.service.tickets)
+    assert server.http.get("/health").json()["status"] == "stalled"
+    server.release.set()
+    server.wait_until_idle()
+    assert server.http.get("/health").json() == {"status": "ok", "requests": 0, "seconds_without_progress": 0}
+
+
+def test_a_model_error_fails_alone_and_tells_nothing_of_the_inside(serve, sdk, caplog):
+    def script(prompt):
+        if "Boom" in prompt:
+            raise RuntimeError("<Tensor at 0x7f00> in /home/me/model.py")
+        return "Fine. " * 20
+
+    server = serve(script, delay=0.005)
+    client = sdk(server)
+    beside = client.chat.completions.create(model="m", messages=user(), stream=True)
+    response = server.post(CHAT, messages=user("Boom"))
+    assert response.status_code == 500 and "0x7f" not in response.text and "model.py" not in response.text
+    with pytest.raises(openai.APIError, match="its log has the cause"):
+        list(client.chat.completions.create(model="m", messages=user("Boom"), stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in beside) == "Fine. " * 20
+    assert "0x7f00" in caplog.text
+    server.wait_until(lambda: metrics(server)["sfumato_requests_total", CHAT, "500"] == 2)
+
+
+def test_nan_is_reported_and_the_server_goes_on(serve):
+    server = serve()
+    ops = server.service.desk.runner.model.ops
+    sound, ops.logits = ops.logits, lambda *args: sound(*args) * torch.nan
+    assert "NaN" in server.post(CHAT, messages=user()).json()["error"]["message"]
+    ops.logits = sound
+    assert server.post(CHAT, messages=user()).json()["choices"][0]["message"]["content"] == "Hello."
+
+
+def test_models_have_the_context_that_is_served(serve, sdk):
+    server = serve(context=1234, name="owner/name:Q4")
+    client = sdk(server)
+    for model in (*client.models.list(), client.models.retrieve("owner/name:Q4")):
+        assert (model.id, model.context_length, model.max_model_len) == ("owner/name:Q4", 1234, 1234)
+    assert server.http.get("/v1/models/owner/name:Q4").json()["context_length"] == 1234
+    for kind in ("chat", "fim", "edit"):
+        assert server.http.get(f"/v1/{kind}/completions/models").json()["data"][0]["context_length"] == 1234
+
+
+def test_metrics_count_what_was_done(serve):
+    server = serve()
+    usage = server.post(CHAT, messages=user()).json()["usage"]
+    server.http.get("/some/text/of/the/clients")
+    got = metrics(server)
+    assert got["sfumato_tokens_total", "prompt"] == got["sfumato_encoded_tokens_total",] == usage["prompt_tokens"]
+    assert got["sfumato_tokens_total", "completion"] == 6
+    assert got["sfumato_requests_total", CHAT, "200"] == got["sfumato_requests_total", "other", "404"] == 1
+    assert (got["sfumato_passes_total",], got["sfumato_requests_held",]) == (2, 0)
