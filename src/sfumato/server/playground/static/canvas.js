@@ -1,0 +1,87 @@
+// Draws tokens as tinted text, and tells the story of the one that is pointed at.
+
+import { classes, element } from "./dom.js";
+import { band } from "./recording.js";
+
+const LONGEST_NOISE = 8; // characters
+
+export function describe(token) {
+  if (token.noise) return "random noise";
+  const facts = [JSON.stringify(token.text)];
+  if (token.pinned) facts.push(token.repaired ? "repaired and pinned" : "pinned");
+  else if (token.confidence != null) facts.push(`${(100 * token.confidence).toFixed(1)}% confidence`);
+  if (!token.pinned) facts.push(token.final ? "final" : token.accepted ? "accepted" : "renoised for the next step");
+  if (token.refused) facts.push("breaks a rule");
+  if (token.history?.length) facts.push(`was ${token.history.slice(-6).map((text) => JSON.stringify(text)).join(" → ")}`);
+  return facts.join(" · ");
+}
+
+export class CanvasView {
+  #slots = []; // kept from frame to frame, so that colours fade instead of jumping
+  #chosen = -1;
+
+  constructor(box, inspector) {
+    Object.assign(this, { box, inspector });
+    Object.assign(box, { tabIndex: 0, role: "group", ariaLabel: "Canvas. Left and right arrows inspect its tokens." });
+    box.addEventListener("pointerover", ({ target }) => {
+      const position = this.#slots.findIndex((slot) => slot.chip.contains(target));
+      if (position >= 0) this.#choose(position);
+    });
+    for (const type of ["pointerleave", "blur"]) box.addEventListener(type, () => this.#choose(-1));
+    box.addEventListener("keydown", (event) => {
+      const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (!move) return;
+      event.preventDefault();
+      this.#choose(Math.max(0, Math.min(this.#slots.length - 1, this.#chosen + move)));
+      this.#slots[this.#chosen]?.chip.scrollIntoView({ block: "nearest" });
+    });
+  }
+
+  show(tokens) {
+    for (const slot of this.#slots.splice(tokens.length)) slot.holder.remove();
+    const end = tokens.findIndex((token) => token.kind === "end" && token.accepted);
+    for (const [position, token] of tokens.entries()) {
+      const slot = (this.#slots[position] ??= this.#newSlot());
+      if (slot.token !== token) paint(slot, token, end >= 0 && position > end);
+    }
+    if (this.#chosen >= 0) this.#choose(this.#chosen);
+    this.#follow(tokens);
+  }
+
+  #newSlot() {
+    const face = element("span");
+    const was = element("del");
+    const chip = element("span", "", face, was);
+    return { face, was, chip, holder: this.box.appendChild(element("span", "", chip)) };
+  }
+
+  #choose(position) {
+    this.#slots[this.#chosen]?.chip.classList.remove("chosen");
+    this.#chosen = position;
+    const slot = this.#slots[position];
+    slot?.chip.classList.add("chosen");
+    this.inspector.textContent = slot ? `Token ${position + 1}: ${describe(slot.token)}` : "";
+  }
+
+  /** Scrolls to the canvas's start, or without a canvas to the last token. */
+  #follow(tokens) {
+    const first = tokens.findIndex((token) => !token.final);
+    const top = first < 0 ? this.box.scrollHeight : this.#slots[first].chip.offsetTop - this.box.clientHeight / 4;
+    this.box.scrollTop = top;
+  }
+}
+
+function paint(slot, token, beyond) {
+  const { noise, final, pinned, revised, refused, repaired, kind } = token;
+  const hazy = !noise && !final && token.accepted === false;
+  const flags = { noise, final, pinned: pinned && !final, revised, refused, repaired, hazy, beyond };
+  const text = noise ? [...token.text].slice(0, LONGEST_NOISE).join("") : token.text;
+  const breaks = noise || beyond ? 0 : text.split("\n").length - 1;
+  slot.token = token;
+  slot.chip.className = classes({ token: true, [kind]: true, ...flags });
+  slot.chip.dataset.band = band(token.confidence);
+  slot.face.textContent = kind === "end" ? "" : text.replaceAll("\n", final ? "" : "↵");
+  slot.was.textContent = revised && kind !== "end" ? token.history.at(-1).replaceAll("\n", "↵") : "";
+  while (slot.chip.nextSibling) slot.chip.nextSibling.remove();
+  slot.holder.append(...Array.from({ length: breaks }, () => element("br")));
+}

@@ -1,0 +1,62 @@
+// Each tab opens with its first example. Those marked `real` are beyond mini, and are hidden when it is served.
+
+export const HOLE = "<|hole|>";
+
+const PERSON = "Extract JSON: Ines Barlow, 34, lives in Porto.";
+
+export const SUDOKUS = [
+  { name: "30 clues", clues: "004060312300000050000000608005301800700086003843900070070030005900010080000000930" },
+  { name: "36 clues", clues: "700100250350080009010002030400029000823000406000608372080900065009001020005076940" },
+  { name: "28 clues", clues: "017080000800000006000040387080403000000900005500670009073200900190700204004000000" },
+  { name: "Empty", clues: "0".repeat(81) },
+];
+
+export const PROMPTS = [
+  { name: "Count", prompt: "Count from 1 to 100" },
+  { name: "Extract", prompt: PERSON },
+  { name: "Solve", prompt: `Solve this sudoku:\n${SUDOKUS[0].clues}` },
+  { name: "Explain", real: true, prompt: "Explain in one paragraph why distant hills look blue." },
+  { name: "Code", real: true, prompt: "Write a Python function that merges overlapping intervals." },
+];
+
+export const TEXTS = [
+  { name: "Numbers", text: `1, 2, 3, ${HOLE}14, 15, 16` },
+  { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", ${HOLE}: "Porto"}` },
+  { name: "Two holes", text: `10, 11, 12, ${HOLE}18, 19, 20\n95, 96, 97, ${HOLE}104, 105, 106` },
+  { name: "Code", real: true, text: `def median(values):\n    ordered = sorted(values)\n    ${HOLE}\n    return result\n` },
+];
+
+const person = (city) => `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "city": ${city}
+  },
+  "required": ["name", "age", "city"],
+  "additionalProperties": false
+}`;
+
+export const SCHEMAS = [
+  { name: "Capitals only", prompt: PERSON, schema: person('{"enum": ["LISBON", "PORTO"]}') },
+  { name: "Any city", prompt: PERSON, schema: person('{"type": "string"}') },
+  {
+    name: "Recipe",
+    real: true,
+    prompt: "Give me a recipe for pancakes.",
+    schema: `{
+  "type": "object",
+  "properties": {
+    "title": {"type": "string"},
+    "minutes": {"type": "integer", "maximum": 30},
+    "steps": {
+      "type": "array",
+      "items": {"type": "string"},
+      "maxItems": 4
+    }
+  },
+  "required": ["title", "minutes", "steps"],
+  "additionalProperties": false
+}`,
+  },
+];

@@ -1,0 +1,49 @@
+// Starts the tabs, and asks the server what it serves.
+
+import { modelInfo } from "./api.js";
+import { number } from "./dom.js";
+import "./fill.js";
+import "./race.js";
+import "./schema.js";
+import "./sudoku.js";
+import "./write.js";
+
+const tabs = [...document.querySelectorAll("[role=tab]")];
+const nameOf = (tab) => tab.getAttribute("aria-controls");
+
+function showTab() {
+  const chosen = tabs.find((tab) => `#${nameOf(tab)}` === location.hash) ?? tabs[0];
+  for (const tab of tabs) {
+    tab.ariaSelected = tab === chosen;
+    tab.tabIndex = tab === chosen ? 0 : -1;
+    document.getElementById(nameOf(tab)).hidden = tab !== chosen;
+  }
+}
+
+function choose(tab) {
+  history.replaceState(null, "", `#${nameOf(tab)}`);
+  showTab();
+  tab.focus();
+}
+
+for (const [index, tab] of tabs.entries()) {
+  tab.addEventListener("click", () => choose(tab));
+  tab.addEventListener("keydown", (event) => {
+    const next = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
+    if (next === undefined || event.altKey) return;
+    event.preventDefault();
+    choose(tabs.at(next % tabs.length));
+  });
+}
+addEventListener("hashchange", showTab);
+showTab();
+
+const label = document.getElementById("model");
+try {
+  const model = await modelInfo();
+  label.textContent = `${model.id} · ${number(model.context_length)} tokens`;
+  for (const hint of document.querySelectorAll(".about-mini")) hint.hidden = model.id !== "mini";
+  for (const example of document.querySelectorAll(".examples .real")) example.hidden = model.id === "mini";
+} catch (error) {
+  label.textContent = error.message;
+}

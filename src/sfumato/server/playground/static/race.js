@@ -1,0 +1,93 @@
+// The Race tab. The modes run one at a time, since together they would share the engine's rounds and the slowest
+// would set the pace. The replay puts their clocks side by side.
+
+import { events } from "./api.js";
+import { duration, wantsStillness } from "./dom.js";
+import { PROMPTS } from "./examples.js";
+import { Lane } from "./lane.js";
+import { Panel } from "./panel.js";
+import { Recording } from "./recording.js";
+import { notesOf, report } from "./report.js";
+import { Transport } from "./transport.js";
+
+const SLOWNESS = [1, 4, 16, 64];
+const LONGEST_REPLAY = 12; // seconds, unless the race itself took longer
+
+const panel = new Panel("race");
+const caption = panel.find(".caption");
+const lanes = ["diffusion", "causal", "verified"].map((mode) => new Lane(panel.find(".lanes"), mode, panel.inspector));
+const speeds = SLOWNESS.map((times) => [times === 1 ? "True speed" : `${times}× slower`, times]);
+
+// A position is a millisecond of the race.
+const transport = new Transport(panel.stage, speeds, {
+  show() {
+    const seconds = transport.position / 1000;
+    for (const lane of lanes) lane.show(seconds);
+    caption.textContent = transport.slider.ariaValueText = `Replay · ${duration(seconds)}`;
+  },
+  advance(milliseconds) {
+    transport.moveTo(transport.position + milliseconds / transport.speed.value);
+    return transport.position < transport.end;
+  },
+});
+
+function clear() {
+  transport.reset();
+  report(panel.stage, [], []);
+  caption.textContent = "";
+  for (const lane of lanes) {
+    lane.recording = null;
+    lane.show(0);
+  }
+}
+
+async function race(settings, signal) {
+  const request = { task: "write", text: panel.fields.prompt.value, ...settings };
+  clear();
+  try {
+    for (const lane of lanes) {
+      caption.textContent = `Running ${lane.mode} mode alone`;
+      request.seed = (await record(lane, { ...request, mode: lane.mode }, signal)).seed;
+    }
+  } finally {
+    caption.textContent = "";
+  }
+  const longest = Math.max(...lanes.map((lane) => lane.length));
+  transport.speed.value = SLOWNESS.findLast((times) => times * longest <= LONGEST_REPLAY) ?? 1;
+  transport.end = Math.floor(1000 * longest) + 1;
+  transport.moveTo(transport.end);
+  if (!wantsStillness()) transport.play();
+  summarise(lanes.map((lane) => lane.recording.reply));
+}
+
+/** Draws ten times a second at most: on one machine, the browser takes time from the model. */
+async function record(lane, request, signal) {
+  const recording = (lane.recording = new Recording(request));
+  const drawing = setInterval(() => lane.show(lane.length), 100);
+  try {
+    for await (const event of events(request, signal)) recording.add(event);
+    return recording.reply;
+  } finally {
+    clearInterval(drawing);
+    lane.show(lane.length);
+  }
+}
+
+function summarise(replies) {
+  const [diffusion, causal, verified] = replies;
+  const ratio = (reply) => (causal.tokens ? `${(reply.tokens_per_second / causal.tokens_per_second).toFixed(1)}×` : "–");
+  const text = (reply) => (reply.text === causal.text ? "same text" : "other text");
+  const figures = [
+    [`diffusion to causal, ${text(diffusion)}`, ratio(diffusion)],
+    [`verified to causal, ${text(verified)}`, ratio(verified)],
+    ["seed", `${causal.seed}`],
+  ];
+  const notes = replies.flatMap((reply, index) => notesOf(reply).map((note) => `${lanes[index].mode}: ${note}`));
+  report(panel.stage, figures, notes);
+}
+
+panel.offer(PROMPTS, (example) => {
+  panel.fields.prompt.value = example.prompt;
+  clear();
+});
+panel.onRun(race);

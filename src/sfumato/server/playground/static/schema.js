@@ -1,0 +1,52 @@
+// The Schema tab: a reply held to a JSON Schema, with each repair that it took.
+
+import { CanvasView } from "./canvas.js";
+import { counted, element } from "./dom.js";
+import { SCHEMAS } from "./examples.js";
+import { Panel } from "./panel.js";
+import { Player } from "./player.js";
+
+const panel = new Panel("schema");
+const { prompt, schema } = panel.fields;
+const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
+const player = new Player(panel.stage, draw);
+
+function draw(recording, frame) {
+  const shown = recording?.frames.slice(0, recording.frames.indexOf(frame) + 1) ?? [];
+  const reply = recording?.endsWith(frame) ? recording.reply : null;
+  const verdict = panel.find(".verdict");
+  canvas.show(recording?.tokensAt(frame) ?? []);
+  panel.find(".repairs").replaceChildren(...shown.filter((one) => one.repair).map(repairLine));
+  panel.find(".document").textContent = reply?.text ?? "";
+  verdict.textContent = reply ? verdictOn(reply) : "";
+  verdict.classList.toggle("bad", reply?.finish_reason === "length");
+}
+
+function repairLine({ canvas, step, repair }) {
+  const spelled = (text) => text.replaceAll("\n", "↵");
+  const chosen = repair.chosen === null ? "the end" : element("ins", "", spelled(repair.chosen));
+  const place = `Canvas ${canvas + 1}, step ${step + 1}, token ${repair.position + 1}: `;
+  return element("li", "", place, element("del", "", spelled(repair.refused)), " became ", chosen);
+}
+
+function verdictOn({ finish_reason, repairs }) {
+  if (finish_reason === "length") return "Cut off, so it may not be valid";
+  return repairs ? `Valid after ${counted(repairs, "repair")}` : "Valid, with no repair";
+}
+
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    throw new Error(`The schema is not JSON: ${error.message}`);
+  }
+}
+
+panel.offer(SCHEMAS, (example) => {
+  prompt.value = example.prompt;
+  schema.value = example.schema;
+  player.clear();
+});
+panel.onRun((settings, signal) => {
+  return player.run({ task: "schema", text: prompt.value, schema: parsed(schema.value.trim()), ...settings }, signal);
+});

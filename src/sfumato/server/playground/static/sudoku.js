@@ -1,0 +1,60 @@
+// The Sudoku tab: the canvas laid out as a grid, and an honest verdict on it.
+
+import { Board } from "./board.js";
+import { counted } from "./dom.js";
+import { SUDOKUS } from "./examples.js";
+import { cellsOf, readPuzzle } from "./grid.js";
+import { Panel } from "./panel.js";
+import { Player } from "./player.js";
+
+const panel = new Panel("sudoku");
+const player = new Player(panel.stage, draw, pictured);
+const board = new Board(panel.find(".board"), {
+  inspector: panel.inspector,
+  onError: (message) => panel.complain(message),
+  onEdit() {
+    panel.discard();
+    player.clear();
+  },
+});
+
+const cellsAt = (recording, frame) => cellsOf(recording.tokensAt(frame), recording.request.pin || frame.kind === "noise");
+
+function pictured(recording, frame) {
+  const { clues } = board;
+  return cellsAt(recording, frame).map((token, cell) => (clues[cell] ? null : token));
+}
+
+function draw(recording, frame) {
+  const faults = board.show(recording ? cellsAt(recording, frame) : []);
+  const [verdict, reasons, bad] = judge(recording, frame, faults);
+  panel.find(".verdict").textContent = verdict;
+  panel.find(".verdict").classList.toggle("bad", Boolean(bad));
+  panel.find(".reasons").textContent = reasons;
+  panel.find(".written").textContent = recording?.textAt(frame) ?? "";
+}
+
+function judge(recording, frame, { conflicts, overwritten, missing }) {
+  const faults = [
+    conflicts && `${counted(conflicts, "cell")} in conflict, flagged at the corner.`,
+    overwritten && `${counted(overwritten, "clue")} changed.`,
+    recording && missing && `${counted(missing, "cell")} without a digit from 1 to 9.`,
+  ].filter(Boolean).join(" ");
+  if (!recording) {
+    if (conflicts) return ["No solution", `The clues break the rules: ${faults}`, true];
+    return [counted(board.clues.filter(Boolean).length, "clue"), "Press Run, and watch the noise resolve."];
+  }
+  if (frame.kind === "noise") return ["Noise", "Every free position starts as a random token."];
+  if (!recording.endsWith(frame)) return ["Resolving", faults || "No conflicts."];
+  if (faults) return ["Not solved", `${faults} Another seed may do better.`, true];
+  return ["Solved", "Every row, column and box holds 1 to 9, and every clue is kept."];
+}
+
+panel.offer(SUDOKUS, (example) => {
+  board.clues = readPuzzle(example.clues);
+  player.clear();
+});
+panel.onRun((settings, signal) => {
+  const text = board.clues.map((clue) => clue || "0").join("");
+  return player.run({ task: "sudoku", text, pin: panel.fields.pin.checked, ...settings }, signal);
+});

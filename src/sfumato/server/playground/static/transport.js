@@ -1,0 +1,63 @@
+// The play button, the slider and the choice of speed. The owner says what a position means.
+
+export class Transport {
+  playing = false;
+  #ticking = false;
+
+  /** `owner.show()` draws `position`. `owner.advance(milliseconds)` moves it on, and says whether there is more. */
+  constructor(stage, speeds, owner) {
+    this.owner = owner;
+    [this.button, this.slider, this.speed] = stage.querySelector(".transport").children;
+    this.speed.append(...speeds.map(([label, value]) => new Option(label, value)));
+    this.slider.addEventListener("input", () => this.seek(this.slider.valueAsNumber));
+    this.button.addEventListener("click", () => (this.playing ? this.pause() : this.play()));
+    this.reset();
+  }
+
+  reset() {
+    this.pause();
+    this.position = this.slider.value = this.slider.max = 0;
+    this.button.disabled = this.slider.disabled = true;
+  }
+
+  get end() {
+    return Number(this.slider.max);
+  }
+
+  set end(position) {
+    this.slider.max = position;
+    this.button.disabled = this.slider.disabled = false;
+  }
+
+  moveTo(position) {
+    this.position = this.slider.value = Math.min(position, this.end);
+    this.owner.show();
+  }
+
+  seek(position) {
+    this.pause();
+    this.moveTo(position);
+  }
+
+  pause() {
+    this.playing = false;
+    this.button.ariaLabel = "Play";
+  }
+
+  play() {
+    if (this.end && this.position >= this.end) this.moveTo(0);
+    this.playing = true;
+    this.button.ariaLabel = "Pause";
+    if (!this.#ticking) this.#tick(performance.now());
+  }
+
+  #tick(then) {
+    this.#ticking = true;
+    requestAnimationFrame(() => {
+      const now = performance.now();
+      if (this.playing && !this.owner.advance(now - then)) this.pause();
+      if (this.playing) this.#tick(now);
+      else this.#ticking = false;
+    });
+  }
+}

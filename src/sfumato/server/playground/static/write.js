@@ -1,0 +1,17 @@
+// The Write tab: any prompt, in any mode.
+
+import { CanvasView } from "./canvas.js";
+import { PROMPTS } from "./examples.js";
+import { Panel } from "./panel.js";
+import { Player } from "./player.js";
+
+const panel = new Panel("write");
+const { prompt, mode } = panel.fields;
+const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
+const player = new Player(panel.stage, (recording, frame) => canvas.show(recording?.tokensAt(frame) ?? []));
+
+panel.offer(PROMPTS, (example) => {
+  prompt.value = example.prompt;
+  player.clear();
+});
+panel.onRun((settings, signal) => player.run({ task: "write", text: prompt.value, mode: mode.value, ...settings }, signal));

@@ -1,0 +1,38 @@
+"""Notes what the engine's events leave out. It runs in the engine's thread, so a slow browser bends no clock."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sfumato.engine.events import Commit, Draft
+from sfumato.engine.work import Program, Read, Step
+
+
+class Seen(NamedTuple):
+    event: Draft | Commit
+    at: float  # seconds since the prompt was encoded
+    pins: list[int]  # for each position of the latest canvas, a token or FREE; empty if all are free
+    overlap: int  # tokens at that canvas's start that are already committed, as in verified mode
+    crowded: bool  # another request was in the engine
+
+
+def watched(program: Program[None], crowded: Callable[[], bool]) -> Program[None]:
+    """The same program, with each Draft and Commit in a `Seen`."""
+    began = pinned = result = None
+    pins: list[int] = []
+    overlap = 0
+    while True:
+        try:
+            item = program.send(result)
+        except StopIteration:
+            return
+        now = time.perf_counter()
+        if began is None and isinstance(item, Step | Read):
+            began = now
+        if isinstance(item, Step):
+            overlap = len(item.context) - item.length
+            if item.draw.pins is not pinned:  # reading a GPU's tensor at every step would stall it
+                pinned, pins = item.draw.pins, item.draw.pins[0].tolist()
+        if isinstance(item, Draft | Commit):
+            item = Seen(item, 0.0 if began is None else now - began, pins, overlap, crowded())
+        result = yield item
