@@ -7,6 +7,8 @@ import openai
 import pydantic
 import pytest
 from denoiser import THOUGHT
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import sfumato
 
@@ -82,15 +84,31 @@ def test_the_sdk_runs_a_tool_loop_whose_thoughts_stay_out_of_the_answer(serve, s
     assert choice.message.content == "".join(row.token for row in choice.logprobs.content) == "Sunny."
 
 
-def test_the_joined_stream_is_the_reply_wherever_the_canvases_are_cut(serve):
-    calls = call("weather", "Ås") + call("time", "Rome")
-    server = serve(lambda prompt: echo(prompt) + calls, canvas=8)
-    for shift in range(8):
-        thought = "é" + "." * shift
-        got = both_ways(server, messages=user(f"[{thought}]a\u2028🌍 ST b"), tools=TOOLS, stop="STOP", logprobs=True)
-        assert got[:2] == ("a\u2028🌍 ST b", thought) and got[3] == "tool_calls"
-        assert [json.loads(one["arguments"]) for one in got[2]] == [{"city": "Ås"}, {"city": "Rome"}]
-        assert bytes(byte for _, data in got[4] for byte in data).decode() == got[0]
+def test_the_joined_stream_is_the_reply_however_it_is_cut(serve):
+    scripts, cities = [], st.sampled_from(["Ås", "a,b:{", "STOP"])
+    servers = [serve(lambda _: scripts[-1], canvas=canvas) for canvas in (5, 16, 96)]
+    pieces = st.sampled_from(["a", "é", "🌍", "x\u2028y", "x\n\ndata: y", "ST", "OP", "<", "<thi", "<|", "\\"])
+    texts = st.lists(pieces, max_size=6).map("".join)
+    markers = st.sampled_from([("<|channel>thought\n", "<channel|>"), ("<think>", "</think>")])
+
+    @settings(max_examples=25, deadline=None, database=None, derandomize=True)
+    @given(st.sampled_from(servers), markers, texts, texts.filter(bool), st.lists(cities, max_size=2), st.booleans())
+    def check(server, around, thought, text, cities, stops):
+        scripts.append(thought.join(around) + text + "".join(call("weather", city) for city in cities))
+        stop = ["STOP", "é🌍", "aa"] * stops
+        got = both_ways(server, messages=user(str(len(scripts))), tools=TOOLS, stop=stop, logprobs=True)
+        cut = min((text.index(one) for one in stop if one in text), default=None)
+        calls = [{"city": city} for city in cities if cut is None]
+        assert got[:2] == (text[:cut], thought) and got[3] == ("tool_calls" if calls else "stop")
+        assert [json.loads(one["arguments"]) for one in got[2]] == calls
+
+    check()
+
+
+def test_logprobs_spell_the_answer_alone(serve):
+    server = serve(lambda prompt: echo(prompt) + call("time", "Rome"), canvas=8)
+    got = both_ways(server, messages=user("[é]a🌍 b"), tools=TOOLS, logprobs=True)
+    assert bytes(byte for _, data in got[4] for byte in data).decode() == got[0] == "a🌍 b"
 
 
 def test_stop_cuts_the_answer_only(serve):
@@ -106,6 +124,11 @@ def test_other_modes_stream_the_same_reply(serve, mode):
     assert both_ways(server, messages=user("<think>hm</think>ñu"), sfumato={"mode": mode})[:2] == ("ñu", "hm")
     report = server.post(CHAT, messages=user(), temperature=0, sfumato={"mode": mode}).json()["sfumato"]
     assert report["ignored"] == [] and (report["steps"] == 0) == (mode == "causal")
+
+
+def test_confident_repeats_are_kept(serve):
+    zeros = json.dumps({"a": [0] * 40})
+    assert both_ways(serve(zeros), messages=user())[::3] == (zeros, "stop")
 
 
 def test_max_tokens_is_exact_and_clamped(serve):
@@ -161,8 +184,9 @@ def test_schemas_are_enforced_or_refused(serve, sdk):
     form = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
     refused = server.post(CHAT, messages=user(), response_format=form, stream=True)
     assert refused.status_code == 400 and "uniqueItems" in refused.json()["error"]["message"]
-    refused = server.post(CHAT, messages=user(), guided_json={"type": "object"})
-    assert refused.status_code == 400 and "guided_json is not supported" in refused.text
+    for name in ("guided_json", "vllm_xargs", "cache_salt"):
+        refused = server.post(CHAT, messages=user(), **{name: {"a": 1}})
+        assert refused.status_code == 400 and f"{name} is not supported" in refused.text
 
 
 def test_sfumatos_own_options_reach_the_engine(serve):
@@ -200,21 +224,34 @@ def test_harmless_fields_are_accepted_and_reported(serve):
     assert server.events(CHAT, messages=user(), stream=True, top_p=1)[-1]["sfumato"]["ignored"] == ["top_p"]
 
 
-def test_a_seed_gives_the_same_reply_and_logprobs_alone_and_in_company(serve, tiny):
-    server = serve(llm=sfumato.load(tiny, backend="reference", dtype="float32", context=256))
+def test_a_seed_gives_the_same_reply_and_logprobs_alone_and_in_company(serve):
+    server = serve(llm=sfumato.load("mini", backend="reference", dtype="float32"))
+    scheduler, grid = server.service.scheduler, "Solve this sudoku: " + "0" * 81  # any of many grids would do
+    owns = [{"steps": 2}, {"steps": 2}, {"steps": 3}, {"mode": "causal"}, {"mode": "causal"}]
 
     def ask(seed):
-        body = {"seed": seed, "max_tokens": 12, "top_logprobs": 2, "sfumato": {"steps": 2 + seed % 2}}
-        choice = server.post(CHAT, messages=user(), **body).json()["choices"][0]
+        body = {"seed": seed, "max_tokens": 8, "temperature": 1, "top_logprobs": 2, "sfumato": owns[seed]}
+        choice = server.post(CHAT, messages=user(grid), **body).json()["choices"][0]
         rows = choice["logprobs"]["content"]
         assert all(len(row["top_logprobs"]) == 2 for row in rows)
         return choice["message"], [row["logprob"] for row in rows]
 
-    alone = [ask(seed) for seed in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        for (message, values), together in zip(alone, pool.map(ask, range(4)), strict=True):
+    alone, totals = [ask(seed) for seed in range(5)], scheduler.rounds.totals
+    assert totals.shares == totals.passes and len({str(one) for one in alone}) == 5
+    server.wait_until_idle()
+    scheduler._background.submit(server.wait_until, lambda: len(scheduler.jobs) == 5)  # so that all start together
+    with ThreadPoolExecutor(5) as pool:
+        for (message, values), together in zip(alone, pool.map(ask, range(5)), strict=True):
             assert together == (message, pytest.approx(values, abs=1e-3))
-    assert len({str(one) for one in alone}) == 4
+    assert totals.shares > totals.passes
+
+
+def test_llama_vims_warming_fills_the_cache_and_writes_nothing(serve):
+    server = serve()
+    assert both_ways(server, messages=user("x" * 200), n_predict=0)[0] == ""
+    assert server.service.scheduler.rounds.totals.passes == 0
+    reply = server.post(CHAT, messages=user("x" * 200 + "y"), n_predict=2).json()
+    assert reply["choices"][0]["message"]["content"] == "He" and reply["timings"]["cache_n"] > 200
 
 
 def test_turn_two_is_cached_despite_a_changing_billing_line(serve):

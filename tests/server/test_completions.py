@@ -4,6 +4,7 @@ from denoiser import THOUGHT
 from sfumato.server.completions import marked_hole
 from sfumato.server.order import Infill
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on this whole route
 TEXT = "/v1/completions"
 FILLED = THOUGHT + "```\nx = 1 + 2\nprint(x, x, x)\n```"
 PREFIX, SUFFIX = "x = ", "\nprint(x, x, x)\n"
@@ -40,6 +41,16 @@ def test_a_suffix_or_markers_make_a_hole(serve, sdk):
     assert len(server.prompts) == 1
     assert client.completions.create(model="m", prompt=PREFIX, suffix="<|endoftext|>", stop="\n").choices[0].text
     assert "endoftext" not in server.prompts[-1]
+
+
+def test_the_next_keystroke_encodes_little_of_the_file_again(serve):
+    server = serve(FILLED, canvas=128, context=8192)
+    above, below = ("".join(f"{name}{number} = {number}\n" for number in range(120)) for name in "ab")
+    first, second = (
+        server.post(TEXT, prompt=above + typed, suffix=SUFFIX + below, max_tokens=4).json()["timings"]
+        for typed in ("x =", "x = 1")
+    )
+    assert first["prompt_n"] > 2000 and second["prompt_n"] < 200
 
 
 @pytest.mark.parametrize(

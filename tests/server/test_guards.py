@@ -79,6 +79,13 @@ def test_bodies_as_people_send_them(serve):
         assert server.http.post(CHAT, content=content, headers=headers).status_code == 200
 
 
+def test_half_an_emoji_is_replaced_and_reported(serve):
+    server = serve()
+    cut = BODY.replace(b"Hi", rb"\uDF0D \ud83c\udf0d \\ud83c \u00e9\ud83c\ud83c\udf0d\ud83c")
+    assert "U+FFFD" in server.http.post(CHAT, content=cut).json()["sfumato"]["notes"][0]
+    assert "\n\ufffd 🌍 \\ud83c é\ufffd🌍\ufffd<turn|>" in server.prompts[0]
+
+
 def test_malformed_and_oversized_bodies(serve):
     server = serve()
     for content, headers, status, words in [
@@ -86,7 +93,8 @@ def test_malformed_and_oversized_bodies(serve):
         (b"[]", {}, 400, "the body"),
         (BODY[:-1], {}, 400, "not valid JSON"),
         (BODY.replace(b"Hi", b"\xff"), {}, 400, "not valid JSON"),
-        (BODY.replace(b"Hi", b"\\ud800"), {}, 400, "not valid JSON"),
+        (BODY.replace(b"Hi", b"\\ud800\\u"), {}, 400, "not valid JSON"),
+        (BODY[:-4] + b"\\", {}, 400, "not valid JSON"),
         (b'{"seed": NaN}', {}, 400, "not valid JSON"),
         (b'{"seed": ' + b"9" * 5000 + b"}", {}, 400, "not valid JSON"),
         (b"[" * (MOST_DEPTH + 1) + b"]" * (MOST_DEPTH + 1), {}, 400, "nested more than"),

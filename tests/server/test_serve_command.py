@@ -53,6 +53,18 @@ def test_mistakes_are_found_before_the_model_loads(refusal):
     assert "--allow-host" in refusal("--allow-host", "http://gpu.test")
 
 
+def test_the_model_is_loaded_with_the_options_that_run_takes(monkeypatch):
+    def load(options, slots):
+        raise OptionError(options, slots)
+
+    monkeypatch.setattr(ModelOptions, "load", load)
+    app = typer.Typer()
+    app.command()(serve)
+    with pytest.raises(OptionError) as caught:
+        app(["--port", "0", "--model", "m", "--context", "99", "--parallel", "2"], standalone_mode=False)
+    assert caught.value.args == (ModelOptions(model="m", context=99), 2)
+
+
 def test_the_models_id_shows_no_folder(tmp_path):
     stored = tmp_path / "models--owner--name" / "snapshots" / "abc"
     stored.mkdir(parents=True)
@@ -69,7 +81,7 @@ def test_sigterm_lets_a_request_finish_and_takes_no_more():
         command, env=environment, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+", process.stderr.readline())[0]
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
             body = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
             with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as client:
                 assert client.get("/v1/models").status_code == 401

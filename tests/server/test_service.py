@@ -172,3 +172,24 @@ def test_metrics_count_what_was_done(serve):
     assert got["sfumato_tokens_total", "completion"] == 6
     assert got["sfumato_requests_total", CHAT, "200"] == got["sfumato_requests_total", "other", "404"] == 1
     assert (got["sfumato_passes_total",], got["sfumato_requests_held",]) == (2, 0)
+
+
+def test_metrics_tell_a_requests_pages_from_the_prefix_caches(held):
+    def pages():
+        return [metrics(server)["sfumato_cache_pages", "global", state] for state in ("request", "prefix")]
+
+    server = held()
+    with dial(server, messages=user("x" * 64)):
+        assert server.entered.wait(30) and pages() == [2, 0]
+    server.wait_until(lambda: not server.service.tickets)
+    server.release.set()
+    server.wait_until_idle()
+    assert pages() == [0, 2]
+
+
+def test_a_request_that_arrives_during_the_drain_is_told_to_come_back(serve):
+    server = serve()
+    server.service.draining = True
+    response = server.post(CHAT, messages=user())
+    assert (response.status_code, response.headers["retry-after"]) == (503, "5")
+    assert server.http.get("/health").json()["status"] == "draining"

@@ -13,6 +13,8 @@ _UNENFORCED = {
     **dict.fromkeys(("guided_regex", "guided_grammar", "grammar"), "sfumato.regex or a schema"),
     "guided_choice": "sfumato.choices",
     "functions": "tools",
+    "vllm_xargs": "sfumato.pins and sfumato.steps, or /v1/systemone",
+    "cache_salt": "a server of its own for each party, since all requests share the prefix cache",
 }
 _BUDGETS = {"low": 1024, "medium": 4096}  # tokens of thought
 

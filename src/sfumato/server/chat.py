@@ -12,7 +12,7 @@ from sfumato.engine.events import Commit, Draft, Reply
 from sfumato.errors import OptionError
 from sfumato.server.bodies import Effort, Part, thinking
 from sfumato.server.openai import Envelope, Sampled
-from sfumato.server.order import Chat, Order
+from sfumato.server.order import Chat, Custom, Order, warming, without_billing_line
 from sfumato.server.service import Ticket, admit
 from sfumato.server.tokens import Tokens
 from sfumato.server.wire import EventStream, Json
@@ -51,6 +51,7 @@ class TemplateSwitches(Part):
 class ChatBody(Sampled):
     messages: list[dict[str, Any]] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello!"}]])
     max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
+    n_predict: Annotated[int, Field(ge=-1)] | None = Field(None, description="llama.cpp's. 0 only fills the cache.")
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -66,10 +67,15 @@ class ChatBody(Sampled):
     def order(self) -> Order:
         switches = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
         unused = [f"chat_template_kwargs.{name:.40}" for name in list(switches or ())[:8]]
+        chat = Chat(self.messages, self.tools, self.tool_choice, self._schema(), *self._thinking())
+        if self.n_predict == 0:  # llama.vim's, while its user types an instruction
+            messages = without_billing_line(self.messages)
+            return Order(Custom(lambda desk: warming(desk, desk.prompt(messages, chat.think, chat.tools))), self)
+        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         return Order(
-            Chat(self.messages, self.tools, self.tool_choice, self._schema(), *self._thinking()),
+            chat,
             self,
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            next((limit for limit in limits if limit is not None), None),
             self.seed,
             self.stop,
             self.temperature,
@@ -100,9 +106,9 @@ class ChatBody(Sampled):
 @router.post("/v1/chat/completions", summary="Chat, as OpenAI's API")
 async def chat(body: ChatBody, http: Request) -> Response:
     ticket = await admit(http, order := body.order())
-    assert isinstance(order.task, Chat)
+    thinks = isinstance(order.task, Chat) and order.task.think
     after_result = body.messages[-1].get("role") == "tool"  # the prompt opens the thought
-    tokens = Tokens(ticket.service.desk.tokenizer, in_thought=order.task.think and after_result)
+    tokens = Tokens(ticket.service.desk.tokenizer, in_thought=thinks and after_result)
     if body.stream:
         return EventStream(_frames(ticket, body, tokens))
     reply = _limited(await ticket.result(), body)

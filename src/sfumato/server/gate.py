@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sfumato.engine.events import Reply
 from sfumato.server.errors import Dialect, explain, log
 from sfumato.server.guards import check_caller, read_body
-from sfumato.server.service import TICKETS, Service, Ticket
+from sfumato.server.service import NOTES, TICKETS, Service, Ticket
 from sfumato.server.wire import FAILURE, refusal
 
 _HUNG_UP = 499  # as nginx logs it
@@ -36,7 +36,8 @@ class Gate:
         try:
             headers = Headers(scope=scope)
             check_caller(scope["method"], scope["path"], headers, self.settings)
-            await self._serve(scope, await read_body(headers, receive, self.settings.patience), receive, noting)
+            body, scope[NOTES] = await read_body(headers, receive, self.settings.patience)
+            await self._serve(scope, body, receive, noting)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -50,7 +51,7 @@ class Gate:
 
     def _record(self, scope: Scope, status: int, tickets: list[Ticket], seconds: float) -> None:
         """Agents show their users neither notes nor most errors, so the log has them. It has no prompt or reply."""
-        details = [f"{seconds:.2f} s"]
+        details = [f"{seconds:.2f} s", *scope.get(NOTES, ())]
         if failure := scope.pop(FAILURE, None):
             status, details = failure.status, [*details, failure.wording(Dialect.of(scope["path"]))]
         for outcome in (ticket.outcome for ticket in tickets if ticket.outcome):

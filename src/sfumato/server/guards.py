@@ -22,6 +22,9 @@ _OPEN = re.compile(r"/|/health|/playground/[^/]+")  # to GET: a browser cannot s
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::\d*)?")
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_UP_TO_HALF = re.compile(  # text, whole pairs and other escapes; then half a pair, or the end
+    rb"((?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f][0-9a-f]{2}).?)*+)(\\u....)?", re.DOTALL | re.IGNORECASE
+)
 _QUICK_BYTES = 1 << 18  # a longer body is checked off the event loop
 
 
@@ -57,8 +60,8 @@ def _is_ours(host: str, settings: Settings) -> bool:
     return True
 
 
-async def read_body(headers: Headers, receive: Receive, patience: float) -> bytes:
-    """Nothing, or valid JSON within the limits."""
+async def read_body(headers: Headers, receive: Receive, patience: float) -> tuple[bytes, list[str]]:
+    """Nothing, or valid JSON within the limits; and a note of any repair."""
     if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "zstd"):
         raise ApiError(415, f"a body must be plain or zstd, but this one is {encoding!r:.40}")
     if headers.get("content-type", "").startswith("multipart/"):
@@ -79,10 +82,8 @@ async def read_body(headers: Headers, receive: Receive, patience: float) -> byte
     data = await asyncio.to_thread(_unpacked, body) if encoding == "zstd" else bytes(body)
     data = data.removeprefix(b"\xef\xbb\xbf")
     if len(data) > _QUICK_BYTES:
-        await asyncio.to_thread(_check_json, data)
-    elif data:
-        _check_json(data)
-    return data
+        return await asyncio.to_thread(_checked, data)
+    return _checked(data) if data else (data, [])
 
 
 def _too_long() -> ApiError:
@@ -105,7 +106,7 @@ def _unpacked(body: bytearray) -> bytes:
     return data
 
 
-def _check_json(data: bytes) -> None:
+def _checked(data: bytes) -> tuple[bytes, list[str]]:
     """Sizes come first, since parsing is what would spend the memory."""
     bare = _STRING.sub(b"", data)
     if sum(map(bare.count, b",[{")) > MOST_VALUES:
@@ -113,7 +114,18 @@ def _check_json(data: bytes) -> None:
     depths = accumulate(1 if bracket in b"[{" else -1 for bracket in bare.translate(None, _NOT_BRACKETS))
     if any(depth > MOST_DEPTH for depth in depths):
         raise ApiError(400, f"the body is nested more than {MOST_DEPTH} levels deep")
+    if _fault(data) is None:
+        return data, []
+    # JavaScript clients cut long texts in the middle of an emoji. A refusal would end that conversation for good.
+    data = _UP_TO_HALF.sub(lambda run: run[1] + b"\\ufffd" if run[2] else run[0], data)
+    if fault := _fault(data):
+        raise ApiError(400, f"the body is not valid JSON in UTF-8: {fault}", "invalid_json")
+    return data, ["the body held half of a UTF-16 pair, which was read as U+FFFD"]
+
+
+def _fault(data: bytes) -> str | None:
     try:
         from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}", "invalid_json") from None
+        return str(error)
+    return None

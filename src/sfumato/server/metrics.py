@@ -41,10 +41,14 @@ class Metrics(Collector):
         yield CounterMetricFamily("sfumato_passes", "Forward passes after the prompts'.", totals.passes)
         yield CounterMetricFamily("sfumato_pass_shares", "Requests served, summed over passes.", totals.shares)
         yield CounterMetricFamily("sfumato_encoded_tokens", "Tokens encoded into the cache.", totals.prefilled)
-        pages = GaugeMetricFamily(
-            "sfumato_cache_pages", "Used ones include the prefix cache.", labels=["pool", "state"]
-        )
-        for name, pool in (("global", cache.full), ("sliding", cache.sliding)):
-            pages.add_metric([name, "free"], len(pool.free))
-            pages.add_metric([name, "used"], pool.size - len(pool.free))
+        pages = GaugeMetricFamily("sfumato_cache_pages", "Pages of the cache.", labels=["pool", "state"])
+        spare = [sequence for sequence in list(cache.sequences) if sequence.spare]
+        for name, pool, kept in (
+            ("global", cache.full, {page for one in spare for page in one.full[:]}),
+            ("sliding", cache.sliding, {page for one in spare for page in one.sliding[one.evicted :]}),
+        ):
+            free = set(pool.free)  # the engine goes on meanwhile, so a page may be in both
+            pages.add_metric([name, "free"], len(free))
+            pages.add_metric([name, "prefix"], len(kept - free))
+            pages.add_metric([name, "request"], pool.size - len(kept | free))
         yield pages

@@ -1,10 +1,13 @@
 """The one request type that every route translates onto, and its way into the engine."""
 
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sfumato.engine.events import Finished, Reply, Timings, Usage
+from sfumato.engine.prefill import prefill
 from sfumato.engine.work import Program
 from sfumato.errors import OptionError, PromptError
 from sfumato.server.bodies import Body
@@ -148,6 +151,14 @@ class Order:
         if len(stops) > MOST_STOPS or any(len(one) > LONGEST_STOP for one in stops):
             raise OptionError(f"stop may hold at most {MOST_STOPS} strings of {LONGEST_STOP:,} characters")
         return stops
+
+
+def warming(desk: Desk, prompt: list[int]) -> Program[None]:
+    """Only encodes the prompt, so that a later request finds it in the cache."""
+    began = time.perf_counter()
+    usage = Usage(len(prompt), 0, (yield from prefill(desk.runner, prompt, len(prompt))))
+    took = time.perf_counter() - began
+    yield Finished(Reply("", [], "length", "", [], 0, 0, 0, usage, Timings(took, took, took, 0.0)))
 
 
 def _begun(desk: Desk, text: str) -> list[int]:

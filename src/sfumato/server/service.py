@@ -20,6 +20,7 @@ from sfumato.server.settings import Settings
 from sfumato.tasks.decide import Decisions
 
 TICKETS = "sfumato.tickets"  # in a request's scope: those that the gate closes when it ends, however it ends
+NOTES = "sfumato.notes"  # and there too: what was repaired in its body
 _HEAVY_BYTES = 1 << 19  # tokenising takes 100 bytes a character, so longer bodies take turns
 
 
@@ -61,6 +62,7 @@ class Ticket:
     def __init__(self, service: Service, order: Order) -> None:
         self.service, self.order, self.began = service, order, time.perf_counter()
         self.outcome: Reply | Decisions | None = None
+        self.notes: list[str] = []
         self._events: AsyncGenerator[Any, None] | None = None
 
     async def prepare(self, heavy: bool) -> None:
@@ -84,9 +86,10 @@ class Ticket:
 
     def report(self, result: Reply | Decisions | None = None) -> dict[str, Any]:
         """What every answer carries under the key `sfumato`."""
-        report: dict[str, Any] = {"ignored": self.order.ignored, "notes": []}
+        report: dict[str, Any] = {"ignored": self.order.ignored, "notes": list(self.notes)}
         if isinstance(result, Reply):
-            report |= {"notes": result.notes, "seed": result.seed, "steps": result.steps, "repairs": result.repairs}
+            report["notes"] += result.notes
+            report |= {"seed": result.seed, "steps": result.steps, "repairs": result.repairs}
         return report | ({"forward_passes": result.forward_passes} if result else {})
 
     async def close(self) -> None:
@@ -115,6 +118,7 @@ async def admit(http: Request, order: Order) -> Ticket:
     """Raises whatever is wrong with the order, so a stream that begins has a valid one."""
     ticket = service_of(http).enter(order)
     http.scope[TICKETS].append(ticket)
+    ticket.notes = http.scope[NOTES]
     await ticket.prepare(heavy=len(await http.body()) > _HEAVY_BYTES)
     return ticket
 
