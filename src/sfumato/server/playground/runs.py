@@ -28,6 +28,7 @@ class Run(Body):
     text: str  # a prompt, a text with holes, or 81 cells
     answer_schema: Any = Field(None, alias="schema")
     pin: bool = False  # a Sudoku's clues
+    think: bool = False  # for writing
     mode: Mode = "diffusion"
     seed: int | None = None
     steps: int | None = None
@@ -50,7 +51,7 @@ def program_of(run: Run, desk: Desk, crowded: Callable[[], bool]) -> Program[Non
     if run.task != "sudoku":
         if not run.text.strip():
             raise PromptError("the prompt is empty")
-        return program(Chat([{"role": "user", "content": run.text}], schema=run.answer_schema))
+        return program(Chat([{"role": "user", "content": run.text}], schema=run.answer_schema, think=run.think))
 
     if not re.fullmatch("[0-9]{81}", run.text):
         raise PromptError("a Sudoku is 81 digits, with 0 for a blank")

@@ -1,4 +1,4 @@
-"""Notes what the engine's events leave out. It runs in the engine's thread, so a slow browser bends no clock."""
+"""Notes what the engine's events leave out. It runs in the engine's thread, so its times are the engine's."""
 
 import time
 from collections.abc import Callable

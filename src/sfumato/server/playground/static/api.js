@@ -35,7 +35,10 @@ async function request(path, options = {}) {
       options.signal?.throwIfAborted();
       throw new Error("The server does not answer. Is sfumato serve still running?");
     });
-    if (response.ok) return response;
+    if (response.ok) {
+      document.dispatchEvent(new Event("answered"));
+      return response;
+    }
     if (response.status !== 401) {
       const body = await response.json().catch(() => null);
       throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
@@ -49,11 +52,15 @@ function askForKey(refused) {
   const dialog = document.getElementById("key");
   const input = dialog.querySelector("input");
   dialog.querySelector(".error").hidden = !refused;
-  dialog.returnValue = input.value = "";
+  dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
     // A header holds bytes, and fetch takes one for each character.
     const typed = () => String.fromCharCode(...new TextEncoder().encode(input.value.trim()));
-    dialog.addEventListener("close", () => resolve(dialog.returnValue === "use" ? typed() : null), { once: true });
+    const closed = () => {
+      resolve(dialog.returnValue === "use" ? typed() : null);
+      input.value = "";
+    };
+    dialog.addEventListener("close", closed, { once: true });
   });
 }

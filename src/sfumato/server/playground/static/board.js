@@ -54,7 +54,8 @@ export class Board {
     });
     input.addEventListener("input", (event) => {
       const typed = event.data?.at(-1) ?? "";
-      input.value = isDigit(typed) ? typed : /^[0. ]?$/.test(typed) ? "" : input.value.replace(/[^1-9]/g, "").slice(0, 1);
+      const kept = /^[0. ]?$/.test(typed) ? "" : input.value.replace(/[^1-9]/g, "").slice(0, 1);
+      input.value = isDigit(typed) ? typed : kept;
       this.onEdit();
     });
     input.addEventListener("keydown", (event) => this.#press(event, index));

@@ -7,6 +7,13 @@ export function element(tag, className = "", ...children) {
   return made;
 }
 
+export function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
 export const template = (id) => document.getElementById(id).content.cloneNode(true);
 
 /** The names whose value is true, as a class attribute. */

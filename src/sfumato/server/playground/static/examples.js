@@ -1,4 +1,4 @@
-// Each tab opens with its first example. Those marked `real` are beyond mini, and are hidden when it is served.
+// Those marked `real` are beyond mini, and are left out when it is served. Each tab opens with the first that remains.
 
 export const HOLE = "<|hole|>";
 
@@ -12,18 +12,19 @@ export const SUDOKUS = [
 ];
 
 export const PROMPTS = [
+  { name: "Explain", real: true, prompt: "Explain in one paragraph why distant hills look blue." },
+  { name: "Code", real: true, prompt: "Write a Python function that merges overlapping intervals." },
   { name: "Count", prompt: "Count from 1 to 100" },
   { name: "Extract", prompt: PERSON },
   { name: "Solve", prompt: `Solve this sudoku:\n${SUDOKUS[0].clues}` },
-  { name: "Explain", real: true, prompt: "Explain in one paragraph why distant hills look blue." },
-  { name: "Code", real: true, prompt: "Write a Python function that merges overlapping intervals." },
 ];
 
 export const TEXTS = [
+  { name: "Code", real: true, text: `def median(values):\n    ${HOLE}\n    return result\n` },
+  { name: "Letter", real: true, text: `Dear Ines,\n\nThank you for ${HOLE}. I will bring it back on ${HOLE}.\n` },
   { name: "Numbers", text: `1, 2, 3, ${HOLE}14, 15, 16` },
   { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", ${HOLE}: "Porto"}` },
   { name: "Two holes", text: `10, 11, 12, ${HOLE}18, 19, 20\n95, 96, 97, ${HOLE}104, 105, 106` },
-  { name: "Code", real: true, text: `def median(values):\n    ordered = sorted(values)\n    ${HOLE}\n    return result\n` },
 ];
 
 const person = (city) => `{
@@ -38,8 +39,6 @@ const person = (city) => `{
 }`;
 
 export const SCHEMAS = [
-  { name: "Capitals only", prompt: PERSON, schema: person('{"enum": ["LISBON", "PORTO"]}') },
-  { name: "Any city", prompt: PERSON, schema: person('{"type": "string"}') },
   {
     name: "Recipe",
     real: true,
@@ -59,4 +58,6 @@ export const SCHEMAS = [
   "additionalProperties": false
 }`,
   },
+  { name: "Upper case", prompt: PERSON, schema: person('{"enum": ["LISBON", "PORTO"]}') },
+  { name: "Any city", prompt: PERSON, schema: person('{"type": "string"}') },
 ];

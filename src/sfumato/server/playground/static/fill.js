@@ -23,12 +23,13 @@ function draw(recording, frame) {
 /** The first commit is the text before any hole. Each later one is a hole's text and the part after it. */
 function holeAt(recording, frame, number, part) {
   if (!frame || number > frame.commits) return element("mark", "hole open");
+  const { commits } = recording;
   const filled = number < frame.commits;
-  const written = filled ? recording.commits[number].text : (frame.text ?? "");
+  const written = filled ? commits[number].text : (frame.text ?? "");
   const mark = element("mark", filled ? "hole filled" : "hole open");
   mark.textContent = filled ? written.slice(0, written.length - part.length) : written;
-  const start = recording.commits.slice(0, number).reduce((sum, commit) => sum + commit.tokens.length, 0);
-  const tokens = filled ? recording.committed.slice(start, start + recording.commits[number].tokens.length) : frame.tokens;
+  const start = commits.slice(0, number).reduce((sum, commit) => sum + commit.tokens.length, 0);
+  const tokens = filled ? recording.committed.slice(start).slice(0, commits[number].tokens.length) : frame.tokens;
   const known = tokens.filter((token) => token.kind === "text" && token.confidence != null);
   if (known.length) mark.dataset.band = band(Math.min(...known.map((token) => token.confidence)));
   return mark;

@@ -1,9 +1,7 @@
 // A strip with a small picture of the canvas at each step.
 
-import { element } from "./dom.js";
+import { element, shape } from "./dom.js";
 import { band } from "./recording.js";
-
-const SVG = "http://www.w3.org/2000/svg";
 
 export class Film {
   #shots = []; // by frame; a commit has none
@@ -49,12 +47,6 @@ function mosaic(tokens) {
     const colour = band(token.confidence);
     outlines.set(colour, `${outlines.get(colour) ?? ""}M${at % side} ${Math.floor(at / side)}h.86v.86h-.86z`);
   }
-  const picture = document.createElementNS(SVG, "svg");
-  picture.setAttribute("viewBox", `0 0 ${side} ${side}`);
-  for (const [colour, outline] of outlines) {
-    const path = picture.appendChild(document.createElementNS(SVG, "path"));
-    path.setAttribute("d", outline);
-    path.dataset.band = colour;
-  }
-  return picture;
+  const paths = [...outlines].map(([colour, outline]) => shape("path", { d: outline, "data-band": colour }));
+  return shape("svg", { viewBox: `0 0 ${side} ${side}` }, ...paths);
 }

@@ -1,5 +1,7 @@
 // The rules of Sudoku, and how a grid is read from tokens. Nothing here solves one.
 
+import { closesThought } from "./recording.js";
+
 const CELLS = [...Array(81).keys()];
 const unitsOf = (cell) => [Math.floor(cell / 9), cell % 9, 3 * Math.floor(cell / 27) + Math.floor((cell % 9) / 3)];
 const PEERS = CELLS.map((cell) => {
@@ -16,7 +18,7 @@ export function conflicts(digits) {
 
 /** A token for each cell that the reply has reached. `byPosition` is for nine lines of nine one-digit tokens. */
 export function cellsOf(tokens, byPosition) {
-  const answer = tokens.slice(tokens.findLastIndex((token) => closesThought(token)) + 1);
+  const answer = tokens.slice(tokens.findLastIndex(closesThought) + 1);
   if (byPosition) return CELLS.map((cell) => answer[cell + Math.floor(cell / 9)]);
   const end = answer.findIndex((token) => token.kind === "end" && token.accepted);
   const digits = answer
@@ -26,8 +28,6 @@ export function cellsOf(tokens, byPosition) {
   const last = digits.slice(-81); // words before the grid may hold numbers too
   return CELLS.map((cell) => last[cell]);
 }
-
-const closesThought = (token) => token.kind === "marker" && token.text === "<channel|>" && !token.noise;
 
 /** The cells of a pasted puzzle, with "" for a blank. */
 export function readPuzzle(text) {

@@ -10,6 +10,7 @@ export class Lane {
   constructor(lanes, mode, inspector) {
     this.mode = mode;
     this.root = lanes.appendChild(template("lane").firstElementChild);
+    this.root.classList.add(mode);
     this.root.querySelector("h3").textContent = mode;
     this.canvas = new CanvasView(this.root.querySelector(".canvas"), inspector);
   }
@@ -27,12 +28,13 @@ export class Lane {
     const reply = recording?.endsWith(frame) ? recording.reply : null;
     const elapsed = Math.min(seconds, this.length);
     const tokens = frame?.settled ?? 0;
+    const whole = recording?.reply?.tokens ?? recording?.request.max_tokens;
     const facts = [counted(tokens, "token"), duration(elapsed)];
     if (reply) facts.push(counted(reply.forward_passes, "pass", "passes"));
 
     this.root.querySelector(".speed b").textContent = number(reply?.tokens_per_second ?? (tokens && tokens / elapsed));
     this.root.querySelector(".tally").textContent = recording ? facts.join(" · ") : "waiting";
-    this.root.querySelector("progress").value = tokens && tokens / (recording.reply?.tokens ?? recording.request.max_tokens);
+    this.root.querySelector("progress").value = tokens && tokens / whole;
     if ((reply ?? frame) !== this.#drawn) this.canvas.show(frame ? recording.tokensAt(frame) : []);
     this.#drawn = reply ?? frame;
   }

@@ -35,15 +35,24 @@ for (const [index, tab] of tabs.entries()) {
     choose(tabs.at(next % tabs.length));
   });
 }
+
+async function introduce() {
+  const label = document.getElementById("model");
+  try {
+    const model = await modelInfo();
+    const mini = model.id === "mini";
+    label.textContent = `${model.id} · context ${number(model.context_length)}`;
+    document.dispatchEvent(new CustomEvent("model", { detail: { mini } }));
+    return mini;
+  } catch (error) {
+    label.textContent = error.message;
+    document.addEventListener("answered", introduce, { once: true });
+    return false;
+  }
+}
+
+// mini is sure of its other tasks after one step, so only a Sudoku shows it at work.
+const first = (await introduce()) ? "#sudoku" : "#write";
+if (!location.hash) history.replaceState(null, "", first);
 addEventListener("hashchange", showTab);
 showTab();
-
-const label = document.getElementById("model");
-try {
-  const model = await modelInfo();
-  label.textContent = `${model.id} · ${number(model.context_length)} tokens`;
-  for (const hint of document.querySelectorAll(".about-mini")) hint.hidden = model.id !== "mini";
-  for (const example of document.querySelectorAll(".examples .real")) example.hidden = model.id === "mini";
-} catch (error) {
-  label.textContent = error.message;
-}

@@ -5,6 +5,7 @@ import { report } from "./report.js";
 
 export class Panel {
   #running = null;
+  #touched = false;
 
   constructor(id) {
     this.root = document.getElementById(id);
@@ -15,6 +16,7 @@ export class Panel {
     this.stage.prepend(template("heading"));
     this.stage.append(template("player"));
     this.inspector = this.find(".inspector");
+    for (const type of ["input", "paste", "submit"]) this.root.addEventListener(type, () => (this.#touched = true));
     this.fields.stop.addEventListener("click", () => this.stop());
     document.addEventListener("keydown", (event) => {
       if (this.root.hidden || document.querySelector("dialog[open]")) return;
@@ -30,17 +32,26 @@ export class Panel {
     return this.root.querySelector(selector);
   }
 
-  /** A button for each example. The first is loaded at once. */
+  /** A button for each example that the model can do. The first is loaded, unless the user has begun already. */
   offer(examples, load) {
-    for (const example of examples) {
-      const button = this.find(".examples").appendChild(element("button", example.real ? "real" : "", example.name));
-      Object.assign(button, { type: "button", hidden: Boolean(example.real) });
-      button.addEventListener("click", () => {
-        this.discard();
-        load(example);
+    const list = (offered) => {
+      const buttons = offered.map((example) => {
+        const button = Object.assign(element("button", "", example.name), { type: "button" });
+        button.addEventListener("click", () => {
+          this.#touched = true;
+          this.discard();
+          load(example);
+        });
+        return button;
       });
-    }
-    load(examples[0]);
+      this.find(".examples").replaceChildren(...buttons);
+      if (!this.#touched) load(offered[0]);
+    };
+    list(examples.filter((example) => !example.real));
+    document.addEventListener("model", ({ detail: { mini } }) => {
+      this.find(".about-mini").hidden = !mini;
+      if (!mini) list(examples);
+    });
   }
 
   /** `run(settings, signal)` is called for each press of Run, after any earlier run has ended. */

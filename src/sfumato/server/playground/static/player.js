@@ -7,6 +7,7 @@ import { Recording } from "./recording.js";
 import { figuresOf, notesOf, report } from "./report.js";
 import { Transport } from "./transport.js";
 
+const WAITING = "Waiting for the model";
 const SPEEDS = [["Watchable", 1], ["Slow", 3], ["True speed", 0]];
 const STEP = { shortest: 110, longest: 700, all: 9000 }; // milliseconds
 const TOKEN = { longest: 30, all: 6000 };
@@ -37,6 +38,7 @@ export class Player {
     const { transport } = this;
     const still = wantsStillness();
     this.#waited = 0;
+    this.caption.textContent = WAITING;
     if (!still) transport.play();
     try {
       for await (const event of events(request, signal)) {
@@ -50,7 +52,10 @@ export class Player {
       }
       report(this.stage, figuresOf(recording.reply), notesOf(recording.reply));
     } catch (error) {
-      if (this.recording === recording) transport.seek(transport.end);
+      if (this.recording === recording) {
+        this.caption.textContent = "";
+        transport.seek(transport.end);
+      }
       throw error;
     } finally {
       recording.over = true;
@@ -83,7 +88,8 @@ export class Player {
     const slowness = Number(this.transport.speed.value);
     if (!slowness) return 1000 * (frames[index + 1].at - frames[index].at);
     const frame = frames[index];
-    if (frame.kind === "commit" && !frame.drafted) return slowness * Math.min(TOKEN.longest, TOKEN.all / commits.length);
+    const causal = frame.kind === "commit" && !frame.drafted;
+    if (causal) return slowness * Math.min(TOKEN.longest, TOKEN.all / commits.length);
     const step = Math.max(STEP.shortest, Math.min(STEP.longest, STEP.all / (frames.length - commits.length)));
     return slowness * step * (frame.repair ? 2 : 1);
   }
@@ -92,6 +98,7 @@ export class Player {
 function captionOf(recording, frame) {
   if (frame.kind === "noise") return `Canvas ${frame.canvas + 1} · noise`;
   if (frame.kind === "commit") {
+    if (!frame.at) return WAITING; // the text before a first hole
     const state = recording.endsWith(frame) ? "Finished" : "Committed";
     return `${state} · ${counted(frame.settled, "token")} · ${duration(frame.at)}`;
   }

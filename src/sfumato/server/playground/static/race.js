@@ -2,6 +2,7 @@
 // would set the pace. The replay puts their clocks side by side.
 
 import { events } from "./api.js";
+import { drawChart } from "./chart.js";
 import { duration, wantsStillness } from "./dom.js";
 import { PROMPTS } from "./examples.js";
 import { Lane } from "./lane.js";
@@ -22,7 +23,7 @@ const speeds = SLOWNESS.map((times) => [times === 1 ? "True speed" : `${times}×
 const transport = new Transport(panel.stage, speeds, {
   show() {
     const seconds = transport.position / 1000;
-    for (const lane of lanes) lane.show(seconds);
+    show(seconds);
     caption.textContent = transport.slider.ariaValueText = `Replay · ${duration(seconds)}`;
   },
   advance(milliseconds) {
@@ -31,20 +32,26 @@ const transport = new Transport(panel.stage, speeds, {
   },
 });
 
+let warm = false;
+
+function show(seconds) {
+  for (const lane of lanes) lane.show(seconds);
+  drawChart(panel.find(".chart"), lanes, seconds);
+}
+
 function clear() {
   transport.reset();
   report(panel.stage, [], []);
   caption.textContent = "";
-  for (const lane of lanes) {
-    lane.recording = null;
-    lane.show(0);
-  }
+  for (const lane of lanes) lane.recording = null;
+  show(0);
 }
 
 async function race(settings, signal) {
   const request = { task: "write", text: panel.fields.prompt.value, ...settings };
   clear();
   try {
+    if (!warm) await warmUp(request, signal);
     for (const lane of lanes) {
       caption.textContent = `Running ${lane.mode} mode alone`;
       request.seed = (await record(lane, { ...request, mode: lane.mode }, signal)).seed;
@@ -60,26 +67,36 @@ async function race(settings, signal) {
   summarise(lanes.map((lane) => lane.recording.reply));
 }
 
+/** A mode's first pass may compile kernels or read weights from disk, which is no part of its speed. */
+async function warmUp(request, signal) {
+  caption.textContent = "Warming up each mode";
+  for (const { mode } of lanes) {
+    for await (const _ of events({ ...request, mode, steps: 2, max_tokens: 2 }, signal));
+  }
+  warm = true;
+}
+
 /** Draws ten times a second at most: on one machine, the browser takes time from the model. */
 async function record(lane, request, signal) {
   const recording = (lane.recording = new Recording(request));
-  const drawing = setInterval(() => lane.show(lane.length), 100);
+  const drawing = setInterval(() => show(Infinity), 100);
   try {
     for await (const event of events(request, signal)) recording.add(event);
     return recording.reply;
   } finally {
     clearInterval(drawing);
-    lane.show(lane.length);
+    show(Infinity);
   }
 }
 
 function summarise(replies) {
   const [diffusion, causal, verified] = replies;
-  const ratio = (reply) => (causal.tokens ? `${(reply.tokens_per_second / causal.tokens_per_second).toFixed(1)}×` : "–");
-  const text = (reply) => (reply.text === causal.text ? "same text" : "other text");
+  const pace = causal.tokens_per_second;
+  const ratio = (reply) => (pace ? `${(reply.tokens_per_second / pace).toFixed(1)}×` : "–");
+  const text = (reply) => (reply.text === causal.text ? "same text" : "different text");
   const figures = [
-    [`diffusion to causal, ${text(diffusion)}`, ratio(diffusion)],
-    [`verified to causal, ${text(verified)}`, ratio(verified)],
+    [`diffusion over causal, ${text(diffusion)}`, ratio(diffusion)],
+    [`verified over causal, ${text(verified)}`, ratio(verified)],
     ["seed", `${causal.seed}`],
   ];
   const notes = replies.flatMap((reply, index) => notesOf(reply).map((note) => `${lanes[index].mode}: ${note}`));

@@ -5,8 +5,12 @@ const BANDS = [0.3, 0.6, 0.9, 0.99];
 /** From 0, unsure, to 4. A token that was written causally has no confidence until the reply ends. */
 export const band = (confidence) => (confidence == null ? "" : BANDS.filter((edge) => confidence >= edge).length);
 
+const isMarker = (token, text) => token.kind === "marker" && token.text === text && !token.noise;
+export const opensThought = (token) => isMarker(token, "<|channel>");
+export const closesThought = (token) => isMarker(token, "<channel|>");
+
 export class Recording {
-  /** Each has a `kind` (noise, draft or commit), its time `at`, the canvas's `tokens`, and how much was final by then. */
+  /** Each has a `kind` (noise, draft or commit), its time `at`, the canvas's `tokens`, and what was final by then. */
   frames = [];
   committed = []; // tokens
   commits = []; // events
@@ -33,17 +37,14 @@ export class Recording {
     return [...this.committed.slice(0, frame.settled), ...frame.tokens];
   }
 
-  textAt(frame) {
-    return this.commits.slice(0, frame.commits).map((commit) => commit.text).join("") + (frame.text ?? "");
-  }
-
   /** Whether this frame shows the finished reply. */
   endsWith(frame) {
     return this.reply !== null && frame === this.frames.at(-1);
   }
 
   #addDraft({ at, canvas, step, text, tokens, noise, repair }, last) {
-    if (noise) this.#push({ kind: "noise", at, canvas, tokens: noise.map((token) => ({ ...token, noise: !token.pinned })) });
+    const start = noise?.map((token) => ({ ...token, noise: !token.pinned }));
+    if (start) this.#push({ kind: "noise", at, canvas, tokens: start });
     const traced = tokens.map((token, position) => {
       const before = noise ? null : last.tokens[position];
       return trace(token, before, position === repair?.position);

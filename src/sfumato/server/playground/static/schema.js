@@ -18,7 +18,7 @@ function draw(recording, frame) {
   canvas.show(recording?.tokensAt(frame) ?? []);
   panel.find(".repairs").replaceChildren(...shown.filter((one) => one.repair).map(repairLine));
   panel.find(".document").textContent = reply?.text ?? "";
-  verdict.textContent = reply ? verdictOn(reply) : "";
+  verdict.textContent = reply ? verdictOn(reply) : recording ? "Not final yet" : "";
   verdict.classList.toggle("bad", reply?.finish_reason === "length");
 }
 

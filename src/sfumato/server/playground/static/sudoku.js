@@ -1,6 +1,7 @@
 // The Sudoku tab: the canvas laid out as a grid, and an honest verdict on it.
 
 import { Board } from "./board.js";
+import { CanvasView } from "./canvas.js";
 import { counted } from "./dom.js";
 import { SUDOKUS } from "./examples.js";
 import { cellsOf, readPuzzle } from "./grid.js";
@@ -8,6 +9,7 @@ import { Panel } from "./panel.js";
 import { Player } from "./player.js";
 
 const panel = new Panel("sudoku");
+const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
 const player = new Player(panel.stage, draw, pictured);
 const board = new Board(panel.find(".board"), {
   inspector: panel.inspector,
@@ -18,7 +20,9 @@ const board = new Board(panel.find(".board"), {
   },
 });
 
-const cellsAt = (recording, frame) => cellsOf(recording.tokensAt(frame), recording.request.pin || frame.kind === "noise");
+function cellsAt(recording, frame) {
+  return cellsOf(recording.tokensAt(frame), recording.request.pin || frame.kind === "noise");
+}
 
 function pictured(recording, frame) {
   const { clues } = board;
@@ -31,7 +35,7 @@ function draw(recording, frame) {
   panel.find(".verdict").textContent = verdict;
   panel.find(".verdict").classList.toggle("bad", Boolean(bad));
   panel.find(".reasons").textContent = reasons;
-  panel.find(".written").textContent = recording?.textAt(frame) ?? "";
+  canvas.show(recording?.tokensAt(frame) ?? []);
 }
 
 function judge(recording, frame, { conflicts, overwritten, missing }) {
@@ -42,7 +46,7 @@ function judge(recording, frame, { conflicts, overwritten, missing }) {
   ].filter(Boolean).join(" ");
   if (!recording) {
     if (conflicts) return ["No solution", `The clues break the rules: ${faults}`, true];
-    return [counted(board.clues.filter(Boolean).length, "clue"), "Press Run, and watch the noise resolve."];
+    return [counted(board.clues.filter(Boolean).length, "clue"), "Press Run, and watch the grid resolve."];
   }
   if (frame.kind === "noise") return ["Noise", "Every free position starts as a random token."];
   if (!recording.endsWith(frame)) return ["Resolving", faults || "No conflicts."];

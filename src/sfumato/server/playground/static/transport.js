@@ -18,6 +18,8 @@ export class Transport {
     this.pause();
     this.position = this.slider.value = this.slider.max = 0;
     this.button.disabled = this.slider.disabled = true;
+    this.slider.ariaValueText = null;
+    this.#tint();
   }
 
   get end() {
@@ -27,10 +29,12 @@ export class Transport {
   set end(position) {
     this.slider.max = position;
     this.button.disabled = this.slider.disabled = false;
+    this.#tint();
   }
 
   moveTo(position) {
     this.position = this.slider.value = Math.min(position, this.end);
+    this.#tint();
     this.owner.show();
   }
 
@@ -49,6 +53,10 @@ export class Transport {
     this.playing = true;
     this.button.ariaLabel = "Pause";
     if (!this.#ticking) this.#tick(performance.now());
+  }
+
+  #tint() {
+    this.slider.style.setProperty("--played", `${(100 * this.position) / (this.end || 1)}%`);
   }
 
   #tick(then) {

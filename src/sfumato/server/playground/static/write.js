@@ -6,7 +6,7 @@ import { Panel } from "./panel.js";
 import { Player } from "./player.js";
 
 const panel = new Panel("write");
-const { prompt, mode } = panel.fields;
+const { prompt, mode, think } = panel.fields;
 const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
 const player = new Player(panel.stage, (recording, frame) => canvas.show(recording?.tokensAt(frame) ?? []));
 
@@ -14,4 +14,6 @@ panel.offer(PROMPTS, (example) => {
   prompt.value = example.prompt;
   player.clear();
 });
-panel.onRun((settings, signal) => player.run({ task: "write", text: prompt.value, mode: mode.value, ...settings }, signal));
+panel.onRun((settings, signal) => {
+  return player.run({ task: "write", text: prompt.value, mode: mode.value, think: think.checked, ...settings }, signal);
+});

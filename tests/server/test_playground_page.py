@@ -1,0 +1,285 @@
+"""The playground in Chromium, against the real server."""
+
+import math
+import re
+import shutil
+from itertools import pairwise
+
+import pytest
+from denoiser import THOUGHT
+
+import sfumato
+
+playwright = pytest.importorskip("playwright.sync_api", reason="the playground's page is tested with Playwright")
+expect = playwright.expect
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+TABS = ("write", "sudoku", "fill", "schema", "race")
+SOLVED = "".join(str((3 * row + row // 3 + column) % 9 + 1) for row in range(9) for column in range(9))
+MARKUP = '<img src=x onerror="alert(1)"><b>bold</b> &amp;'
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no `chromium` on the PATH to show the playground")
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    expect.set_options(timeout=30_000)
+    with playwright.sync_playwright() as driver:
+        home = {"HOME": str(tmp_path_factory.mktemp("home"))}
+        chromium = driver.chromium.launch(executable_path=CHROMIUM, args=[*OFFLINE, "--disable-gpu"], env=home)
+        yield chromium.new_context()
+        chromium.close()
+
+
+@pytest.fixture
+def visit(browser, serve):
+    """Opens a server's page. It may raise no error, break no rule of its policy and ask no other host."""
+    page, faults = browser.new_page(), []
+    page.emulate_media(reduced_motion="reduce")  # so the page shows the latest frame, and tests wait for no replay
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+
+    def open_page(server, tab=""):
+        page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
+        page.goto(f"{server.url}/#{tab}")
+        return Tab(page, tab)
+
+    yield open_page
+    page.close()
+    assert not faults
+
+
+class Tab:
+    def __init__(self, page, name):
+        self.page, self.name = page, name
+
+    def __call__(self, selector):
+        return self.page.locator(f"#{self.name}").locator(selector)
+
+    def switch(self, name):
+        self.page.click(f"#tab-{name}")
+        self.name = name
+
+    def start(self, **fields):
+        for name, value in fields.items():
+            self(f"[name={name}]").fill(str(value))
+        self("[name=run]").press("Enter")
+
+    def run(self, **fields):
+        """Returns the figures."""
+        self.start(**fields)
+        expect(self(".figures dd").first).to_be_visible()
+        return dict(zip(self(".figures dt").all_text_contents(), self(".figures dd").all_text_contents(), strict=True))
+
+    def seek(self, position):
+        self("[type=range]").fill(str(position))
+
+    def paste(self, text):
+        self(".cell input").first.evaluate(
+            """(cell, text) => {
+                const clipboardData = new DataTransfer();
+                clipboardData.setData("text", text);
+                cell.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+            }""",
+            text,
+        )
+
+
+def as_rows(cells):
+    return "\n".join(re.findall(".{9}", cells))
+
+
+def test_with_mini_each_step_shows_the_engines_tokens_confidence_and_revisions(serve, visit):
+    llm = sfumato.load("mini")
+    tab = visit(serve(llm=llm, name="mini"))
+    expect(tab.page.locator("#sudoku .about-mini")).to_be_visible()
+    tab.switch("write")
+    expect(tab(".examples button")).to_have_text(["Count", "Extract", "Solve"])
+
+    prompt = "Solve this sudoku: " + "0" * 80 + "5"  # so many solutions that it must waver
+    drafts = [event for event in llm.stream(prompt, seed=1, steps=3) if isinstance(event, sfumato.Draft)][:3]
+    tab.run(prompt=prompt, seed=1, steps=3, max_tokens=89)
+    tab.seek(0)
+    expect(tab(".token.noise")).to_have_count(96)
+    for before, draft in pairwise(drafts):
+        tab.seek(draft.step + 1)
+        shown = tab(".token").evaluate_all("all => all.map(one => [+one.dataset.band, one.matches('.revised')])")
+        bands = [sum(math.exp(-entropy) >= edge for edge in (0.3, 0.6, 0.9, 0.99)) for entropy in draft.entropy]
+        revised = [old != new for old, new in zip(before.token_ids, draft.token_ids, strict=True)]
+        assert shown[:89] == [list(pair) for pair in zip(bands, revised, strict=True)][:89]
+        assert any(revised) and len(set(bands)) > 1
+    at = revised.index(True)
+    expect(tab(".token").nth(at).locator("del")).to_have_text(llm.detokenize([before.token_ids[at]]))
+    expect(tab(".token > span").nth(at)).to_have_text(llm.detokenize([draft.token_ids[at]]))
+
+
+def test_a_thought_and_long_canvases_by_keyboard_alone(serve, visit):
+    answer = "A line of the answer.\n" * 14
+    server = serve(f"<|channel>thought\nHmm.<channel|>{answer}", canvas=256)
+    tab = visit(server)
+    tab.name, keys = "write", tab.page.keyboard
+    expect(tab("[name=prompt]")).to_have_value(re.compile("^Explain"))
+    keys.press("Tab")
+    keys.press("ArrowLeft")
+    expect(tab.page.locator("#race")).to_be_visible()
+    keys.press("Home")
+    tab("[name=think]").press("Space")
+    keys.press("Control+Enter")
+    expect(tab(".caption")).to_contain_text("Finished · 322 tokens")
+    assert "<|think|>" in server.prompts[0]
+    assert "".join(tab(".token.thought").all_text_contents()) == "<|channel>thought\nHmm.<channel|>"
+    assert "".join(tab(".token:not(.thought)").all_text_contents()) == answer
+    expect(tab(".shot.opens")).to_have_text(["noise", "canvas 2"])
+
+    tab("[type=range]").press("ArrowLeft")
+    expect(tab(".caption")).to_contain_text("Canvas 2 · step 2 · 256 of 256 accepted")
+    expect(tab(".token.final")).to_have_count(256)
+    tab(".canvas").press("ArrowRight")
+    keys.press("ArrowRight")
+    expect(tab(".inspector")).to_have_text('Token 2: "t" · 100.0% confidence · final')
+
+
+def test_a_run_plays_itself_to_the_end(serve, visit):
+    tab = visit(serve(), "write")
+    tab.page.emulate_media(reduced_motion="no-preference")
+    tab(".transport select").select_option(label="True speed")
+    tab.start()
+    expect(tab(".caption")).to_contain_text("Finished · 6 tokens")
+    expect(tab(".play")).to_have_attribute("aria-label", "Play")
+    tab(".shot").first.click()
+    expect(tab(".caption")).to_have_text("Canvas 1 · noise")
+    tab(".play").click()
+    expect(tab(".canvas")).to_have_text("Hello.")
+
+
+def test_a_sudoku_is_typed_or_pasted_and_its_answer_is_judged(serve, visit):
+    server = serve(f"{THOUGHT}All 81 cells:\n{as_rows(SOLVED)}", canvas=256)
+    tab = visit(server, "sudoku")
+    tab.paste("1 2 3")
+    expect(tab(".error")).to_contain_text("The pasted text has 3")
+    tab.paste("\ufeff" + as_rows(SOLVED[:40] + "." * 41).replace("\n", "\r\n"))
+    expect(tab(".verdict")).to_have_text("40 clues")
+    tab.run()
+    expect(tab(".verdict")).to_have_text("Solved")
+    assert as_rows(SOLVED[:40] + "0" * 41) in server.prompts[-1]
+    assert "".join(tab(".guess").all_text_contents()) == SOLVED[40:]
+
+    tab(".cell input").first.press("ArrowRight")
+    tab.page.keyboard.type("x1")
+    expect(tab(".verdict")).to_have_text("No solution")
+    tab.run()
+    expect(tab(".verdict")).to_have_text("Not solved")
+    expect(tab(".reasons")).to_contain_text("1 clue changed")
+
+
+def test_a_grid_that_breaks_the_rules_is_not_called_solved(serve, visit):
+    tab = visit(serve(as_rows(SOLVED[1] + SOLVED[1:80] + "?"), canvas=128), "sudoku")
+    tab("text=Empty").click()
+    tab.run()
+    expect(tab(".verdict")).to_have_text("Not solved")
+    expect(tab(".reasons")).to_contain_text("in conflict")
+    expect(tab(".reasons")).to_contain_text("1 cell without a digit")
+
+
+def test_a_hole_is_made_and_filled_and_markup_stays_text(serve, visit):
+    tab = visit(serve(f"{THOUGHT}```\n<i>one {MARKUP} three\n```", canvas=128, name=MARKUP), "fill")
+    tab("[name=text]").fill("<i>one two three")
+    tab("[name=text]").evaluate("box => box.setSelectionRange(7, 10)")
+    tab("[name=hole]").click()
+    expect(tab("[name=text]")).to_have_value("<i>one <|hole|> three")
+    tab.run()
+    expect(tab(".document")).to_have_text(f"<i>one {MARKUP} three")
+    expect(tab(".hole.filled")).to_have_text(MARKUP)
+    expect(tab.page.locator("#model")).to_contain_text(MARKUP)
+    expect(tab.page.locator("img, .view i, #model b")).to_have_count(0)
+
+
+def test_a_schema_shows_its_repairs_and_its_faults(serve, visit):
+    tab = visit(serve('"Porto"'), "schema")
+    tab.start(schema='{"const": ')
+    expect(tab(".error")).to_contain_text("The schema is not JSON")
+    tab.start(schema='{"type": "text"}')
+    expect(tab(".error")).to_contain_text("text")
+    assert tab.run(schema='{"const": "PORTO"}')["repairs"] == "1"
+    expect(tab(".error")).to_be_hidden()
+    expect(tab(".verdict")).to_have_text("Valid after 1 repair")
+    expect(tab(".repairs li")).to_have_text(re.compile("token 3: o became O"))
+    expect(tab(".document")).to_have_text('"PORTO"')
+    tab.start(max_tokens=3)
+    expect(tab(".verdict")).to_contain_text("Cut off")
+
+
+def test_the_race_runs_each_mode_alone_with_one_seed_and_replays_them_on_one_clock(serve, visit):
+    server = serve("Twenty bytes of text", delay=0.005)
+    tab, sent = visit(server, "race"), []
+    tab.page.on("request", lambda request: request.post_data and sent.append(request.post_data_json))
+    figures = tab.run()
+    warm_up, timed = sent[:3], sent[3:]
+    assert [one["mode"] for one in warm_up] == [one["mode"] for one in timed] == ["diffusion", "causal", "verified"]
+    assert [one["seed"] for one in timed[1:]] == [int(figures["seed"])] * 2
+    expect(tab(".notes li")).to_have_count(0)  # where a shared engine would be reported
+    expect(tab(".lane .canvas")).to_have_text(["Twenty bytes of text"] * 3)
+    expect(tab(".tally")).to_have_text([re.compile(f"^20 tokens .* {passes} passes") for passes in (2, 21, 2)])
+    diffusion, causal, _ = (float(text.replace(",", "")) for text in tab(".speed b").all_text_contents())
+    ratio = float(figures["diffusion over causal, same text"][:-1])
+    assert ratio == pytest.approx(diffusion / causal, rel=0.1, abs=0.1)
+    expect(tab(".chart .line")).to_have_count(3)
+    tab.seek(0)
+    expect(tab(".tally")).to_have_text(["0 tokens · 0 ms"] * 3)
+
+
+def test_the_key_is_asked_for_and_kept_only_in_memory(serve, visit):
+    tab = visit(serve(api_key="dummy"), "write")
+    dialog = tab.page.locator("dialog")
+    dialog.get_by_role("button", name="Cancel").click()
+    expect(tab.page.locator("#model")).to_have_text("This server needs its API key.")
+    tab.start()
+    dialog.locator("input").fill("wrong")
+    tab.page.keyboard.press("Enter")
+    expect(dialog.locator(".error")).to_be_visible()
+    dialog.locator("input").fill(" dummy ")
+    tab.page.keyboard.press("Enter")
+    expect(tab(".canvas")).to_have_text("Hello.")
+    expect(tab.page.locator("#model")).to_have_text("sfumato · context 4,096")
+    assert tab.page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
+    expect(dialog.locator("input")).to_have_value("")
+
+
+def test_stopping_ends_the_work_and_failures_are_explained(serve, visit):
+    def script(prompt):
+        if "Fail" in prompt:
+            raise sfumato.errors.NumericalError("the logits are not finite")
+        return "x" * 4000
+
+    server = serve(script, delay=0.05)
+    tab = visit(server, "write")
+    tab.start(max_tokens=4000)
+    expect(tab(".token.final").first).to_be_attached()
+    tab.page.keyboard.press("Escape")
+    expect(tab(".notes")).to_have_text("stopped before the reply ended")
+    server.wait_until_idle()
+    assert server.service.scheduler.rounds.totals.passes < 250  # the whole reply's
+    tab.start(prompt="Fail")
+    expect(tab(".error")).to_have_text("the logits are not finite")
+    server.stop()
+    tab.start(prompt="Hello?")
+    expect(tab(".error")).to_contain_text("The server does not answer")
+    expect(tab("[name=prompt]")).to_have_value("Hello?")
+
+
+def test_no_tab_is_wider_than_a_phone_and_dark_is_dark(serve, visit):
+    tab = visit(serve('"' + "w" * 60 + '"', canvas=64, name="owner/" + "long-name" * 6), "write")
+    tab.page.set_viewport_size({"width": 340, "height": 700})
+    for name in TABS:
+        tab.switch(name)
+        if name in ("write", "sudoku"):
+            tab.run()
+        assert tab.page.evaluate("document.documentElement.scrollWidth") <= 340, name
+    for scheme, colour in (("light", "rgb(255, 254, 252)"), ("dark", "rgb(20, 21, 31)")):
+        tab.page.emulate_media(color_scheme=scheme)
+        expect(tab(".stage")).to_have_css("background-color", colour)
