@@ -84,6 +84,18 @@ def test_the_sdk_runs_a_tool_loop_whose_thoughts_stay_out_of_the_answer(serve, s
     assert choice.message.content == "".join(row.token for row in choice.logprobs.content) == "Sunny."
 
 
+def test_words_before_a_call_stay_before_it_and_the_turn_stays_open(serve):
+    server = serve(lambda prompt: "Sunny." if "<tool_response|>" in prompt else "I will look." + call("time", "Rome"))
+    said = server.post(CHAT, messages=user(), tools=TOOLS).json()["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"], "content": "9"}
+    for content in ("I will look.", [{"type": "text", "text": "I will look."}]):
+        messages = [*user(), said | {"content": content}, result]
+        assert both_ways(server, messages=messages, tools=TOOLS)[0] == "Sunny."
+    assert len(server.prompts) == 2 and server.prompts[1].endswith("<tool_response|>")
+    assert server.prompts[1].startswith(f"{server.prompts[0]}I will look.{call('time', 'Rome')}")
+    assert "messages[3].role" in server.post(CHAT, messages=[*messages, {"role": "x"}]).json()["error"]["message"]
+
+
 def test_the_joined_stream_is_the_reply_however_it_is_cut(serve):
     scripts, cities = [], st.sampled_from(["Ås", "a,b:{", "STOP"])
     servers = [serve(lambda _: scripts[-1], canvas=canvas) for canvas in (5, 16, 96)]

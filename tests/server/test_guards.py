@@ -72,6 +72,7 @@ def test_bodies_as_people_send_them(serve):
     for content, headers in [
         (BODY, {"content-type": "application/x-www-form-urlencoded"}),
         (b"\xef\xbb\xbf" + BODY + b"\r\n", {}),
+        (BODY.decode().encode("utf-16"), {}),
         (iter([BODY[:9], BODY[9:]]), {}),
         (quoted, {}),
         (zstd.compress(BODY), {"content-encoding": "zstd"}),

@@ -18,12 +18,13 @@ from sfumato.errors import OptionError
 
 # The real command, on a script that holds each pass back until a line comes on stdin.
 COMMAND = """
-import sys
+import gc, sys
 from denoiser import scripted_llm
 from sfumato.cli import main
 from sfumato.cli.options import ModelOptions
 ModelOptions.load = lambda _, slots: scripted_llm(lambda _: input(), slots=slots)
-sys.exit(main())
+status = main()
+sys.exit(status or gc.get_freeze_count() > 0)  # frozen objects are never freed, which the CPU kernels report
 """
 
 

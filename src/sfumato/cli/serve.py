@@ -52,7 +52,10 @@ def serve(
         _log_to_stderr()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of some request
         complain(f"serving {settings.name} at {url_of(listener)}, with a context of {llm.context:,} tokens")
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()  # the CPU kernels complain of anything that is left at exit
     if server.stopped_by == signal.SIGINT:
         raise typer.Exit(INTERRUPTED)
 

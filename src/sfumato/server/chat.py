@@ -9,15 +9,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from sfumato.engine.events import Commit, Draft, Reply
-from sfumato.errors import OptionError
+from sfumato.errors import OptionError, PromptError
 from sfumato.server.bodies import Effort, Part, thinking
 from sfumato.server.openai import Envelope, Sampled
 from sfumato.server.order import Chat, Custom, Order, warming, without_billing_line
-from sfumato.server.service import Ticket, admit
+from sfumato.server.service import Ticket, admit, off_loop
 from sfumato.server.tokens import Tokens
 from sfumato.server.wire import EventStream, Json
 from sfumato.tasks.options import MOST_ALTERNATIVES
 from sfumato.text import ToolCall
+from sfumato.text.messages import read_turns
 
 router = APIRouter()
 Count = Annotated[int, Field(ge=0)]
@@ -67,9 +68,9 @@ class ChatBody(Sampled):
     def order(self) -> Order:
         switches = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
         unused = [f"chat_template_kwargs.{name:.40}" for name in list(switches or ())[:8]]
-        chat = Chat(self.messages, self.tools, self.tool_choice, self._schema(), *self._thinking())
+        messages = _as_written(without_billing_line(self.messages))
+        chat = Chat(messages, self.tools, self.tool_choice, self._schema(), *self._thinking())
         if self.n_predict == 0:  # llama.vim's, while its user types an instruction
-            messages = without_billing_line(self.messages)
             return Order(Custom(lambda desk: warming(desk, desk.prompt(messages, chat.think, chat.tools))), self)
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         return Order(
@@ -105,7 +106,11 @@ class ChatBody(Sampled):
 
 @router.post("/v1/chat/completions", summary="Chat, as OpenAI's API")
 async def chat(body: ChatBody, http: Request) -> Response:
-    ticket = await admit(http, order := body.order())
+    try:
+        ticket = await admit(http, order := body.order())
+    except PromptError:
+        await off_loop(http, lambda: read_turns(body.messages))  # so that an error counts messages as the client does
+        raise
     thinks = isinstance(order.task, Chat) and order.task.think
     after_result = body.messages[-1].get("role") == "tool"  # the prompt opens the thought
     tokens = Tokens(ticket.service.desk.tokenizer, in_thought=thinks and after_result)
@@ -144,6 +149,18 @@ async def _frames(ticket: Ticket, body: ChatBody, tokens: Tokens) -> AsyncGenera
                 calls += 1
         else:
             yield envelope.ending({"delta": {}}, _limited(event.reply, body), tokens.of_thought)
+
+
+def _as_written(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The chat format puts a message's text after its calls' results, and ends the turn. The model wrote it first."""
+    ordered = []
+    for message in messages:
+        if message.get("role") == "assistant" and message.get("content") and message.get("tool_calls"):
+            calls = {key: message[key] for key in ("role", "tool_calls", "tool_responses") if key in message}
+            ordered += [message | {"tool_calls": None, "tool_responses": None}, calls]
+        else:
+            ordered.append(message)
+    return ordered
 
 
 def _limited(reply: Reply, body: ChatBody) -> Reply:

@@ -1,12 +1,14 @@
 """The checks that every request passes before any route sees it."""
 
 import asyncio
+import codecs
 import hmac
 import importlib
 import io
 import ipaddress
 import re
 import sys
+from contextlib import suppress
 from itertools import accumulate
 
 from pydantic_core import from_json
@@ -80,7 +82,10 @@ async def read_body(headers: Headers, receive: Receive, patience: float) -> tupl
     if max(declared, len(body)) > MOST_BYTES:
         raise _too_long()
     data = await asyncio.to_thread(_unpacked, body) if encoding == "zstd" else bytes(body)
-    data = data.removeprefix(b"\xef\xbb\xbf")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as Windows PowerShell saves a file
+        with suppress(UnicodeError):
+            data = data.decode("utf-16").encode()
+    data = data.removeprefix(codecs.BOM_UTF8)
     if len(data) > _QUICK_BYTES:
         return await asyncio.to_thread(_checked, data)
     return _checked(data) if data else (data, [])

@@ -41,8 +41,9 @@ class Server(uvicorn.Server):
     """The first SIGTERM or Ctrl-C lets the admitted requests finish. The second ends the process at once."""
 
     def __init__(self, app: FastAPI) -> None:
+        # h11 even where httptools is installed, so that the limit on a request's headers is the same everywhere.
         config = uvicorn.Config(
-            app, ws="none", lifespan="off", log_config=None, access_log=False, server_header=False,
+            app, http="h11", ws="none", lifespan="off", log_config=None, access_log=False, server_header=False,
             proxy_headers=False, timeout_keep_alive=_IDLE_SECONDS,
         )  # fmt: skip
         super().__init__(config)

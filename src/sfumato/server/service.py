@@ -3,10 +3,10 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
@@ -19,6 +19,7 @@ from sfumato.server.order import Order
 from sfumato.server.settings import Settings
 from sfumato.tasks.decide import Decisions
 
+Result = TypeVar("Result")
 TICKETS = "sfumato.tickets"  # in a request's scope: those that the gate closes when it ends, however it ends
 NOTES = "sfumato.notes"  # and there too: what was repaired in its body
 _HEAVY_BYTES = 1 << 19  # tokenising takes 100 bytes a character, so longer bodies take turns
@@ -65,10 +66,9 @@ class Ticket:
         self.notes: list[str] = []
         self._events: AsyncGenerator[Any, None] | None = None
 
-    async def prepare(self, heavy: bool) -> None:
-        loop, pool = asyncio.get_running_loop(), self.service.heavy if heavy else None
+    async def prepare(self, http: Request) -> None:
         try:
-            program = await loop.run_in_executor(pool, self.order.program, self.service.desk)
+            program = await off_loop(http, lambda: self.order.program(self.service.desk))
         except ContextError as error:
             raise Overflow(error, self.service.llm.context) from None
         self._events = self._watched(self.service.scheduler.arun(program))
@@ -114,12 +114,18 @@ def service_of(http: Request) -> Service:
     return http.app.state.service
 
 
+async def off_loop(http: Request, work: Callable[[], Result]) -> Result:
+    """For work that grows with the body, such as tokenising."""
+    pool = service_of(http).heavy if len(await http.body()) > _HEAVY_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+
 async def admit(http: Request, order: Order) -> Ticket:
     """Raises whatever is wrong with the order, so a stream that begins has a valid one."""
     ticket = service_of(http).enter(order)
     http.scope[TICKETS].append(ticket)
     ticket.notes = http.scope[NOTES]
-    await ticket.prepare(heavy=len(await http.body()) > _HEAVY_BYTES)
+    await ticket.prepare(http)
     return ticket
 
 

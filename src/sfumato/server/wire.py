@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -14,6 +13,8 @@ from sfumato.server.errors import ApiError, Dialect, explain
 
 DONE = b"data: [DONE]\n\n"
 FAILURE = "sfumato.failure"  # in a request's scope, for the log: a stream fails after its 200
+_COMMENT = b": keep-alive\n\n"
+_MOST_UNSENT = 32  # frames; then a slow reader holds up its own request
 
 
 def _encoded(data: Any) -> bytes:
@@ -39,34 +40,37 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, frames: AsyncGenerator[bytes, None], ping: bytes = b": keep-alive\n\n") -> None:
-        self.frames, self.ping, self.status_code, self.background = frames, ping, 200, None
+    def __init__(self, frames: AsyncGenerator[bytes, None], ping: bytes | Callable[[], bytes] = _COMMENT) -> None:
+        self.frames, self.ping = frames, ping if callable(ping) else lambda: ping
+        self.status_code, self.background = 200, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        interval, last = scope["app"].state.service.settings.keep_alive, time.monotonic()
-
-        async def write(frame: bytes) -> None:
-            nonlocal last
-            last = time.monotonic()
-            await send({"type": "http.response.body", "body": frame, "more_body": True})
-
-        async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(last + interval - time.monotonic())
-                if time.monotonic() >= last + interval:
-                    await write(self.ping)
-
+        interval, more = scope["app"].state.service.settings.keep_alive, True
+        ready: asyncio.Queue[bytes | None] = asyncio.Queue(_MOST_UNSENT)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        pinging, ending = asyncio.create_task(keep_alive()), b""
+        making = asyncio.create_task(self._make(ready, scope))
+        try:
+            while more:
+                try:
+                    async with asyncio.timeout(interval):
+                        batch = [await ready.get()]
+                except TimeoutError:
+                    batch = [self.ping()] if ready.empty() else []  # a ping may be numbered, so it must not overtake
+                batch += [ready.get_nowait() for _ in range(ready.qsize())]  # one write costs more than many frames
+                more = batch[-1] is not None
+                await send({"type": "http.response.body", "body": b"".join(filter(None, batch)), "more_body": more})
+        finally:
+            if making.cancel():
+                await asyncio.wait([making])
+
+    async def _make(self, ready: asyncio.Queue[bytes | None], scope: Scope) -> None:
         try:
             async with aclosing(self.frames):
                 async for frame in self.frames:
-                    await write(frame)
+                    await ready.put(frame)
         except Exception as error:
             failure, dialect = explain(error), Dialect.of(scope["path"])
-            ending = sse(failure.body(dialect), "error" if dialect is Dialect.ANTHROPIC else None)
             scope[FAILURE] = failure
-        finally:
-            pinging.cancel()
-        await send({"type": "http.response.body", "body": ending})
+            await ready.put(sse(failure.body(dialect), "error" if dialect is Dialect.ANTHROPIC else None))
+        await ready.put(None)
