@@ -3,14 +3,10 @@ import re
 import shutil
 import subprocess
 from random import Random
-from types import SimpleNamespace
 
 import pytest
 
-from sfumato.errors import OptionError
 from sfumato.evals.tasks import counting, extraction, names, other, puzzles, sudoku
-from sfumato.evals.tasks.__main__ import main
-from sfumato.evals.tasks.score import held_out_trials, score, trials_from_file
 
 SEED = puzzles.seed_puzzle(0)
 
@@ -70,28 +66,3 @@ def test_other_prompts_are_varied_and_never_empty():
     prompts = [other.other(rng).prompt for _ in range(5000)]
     assert all(prompt.strip().encode() for prompt in prompts)
     assert len(set(prompts)) > 4000
-
-
-def test_only_an_exact_and_finished_reply_scores():
-    trials = dict(held_out_trials(4))["counting"]
-    endings = iter([("", "stop"), ("", "stop"), (",", "stop"), ("", "length")])
-
-    def generate(messages, seed, **options):
-        extra, reason = next(endings)
-        return SimpleNamespace(text=trials[seed].reply + extra, finish_reason=reason, steps=3)
-
-    assert score(SimpleNamespace(generate=generate, tokenize=list), trials) == (4, 0.5, 3)
-
-
-def test_a_file_of_puzzles(tmp_path):
-    path = tmp_path / "puzzles.txt"
-    path.write_text(SEED.clues.replace("0", ".") + "\r\n\r\n")
-    assert [trial.reply for trial in trials_from_file(path)] == [sudoku.rows(SEED.solution)]
-    path.write_text(f"{SEED.clues}\n{'1' * 81}\n")
-    with pytest.raises(OptionError, match="line 2"):
-        trials_from_file(path)
-
-
-def test_the_command_scores_a_model(tiny, capsys):
-    main(["--model", str(tiny), "--cases", "1", "--only", "wrong size", "--device", "cpu", "--backend", "reference"])
-    assert re.search(r"sudoku, wrong size +1 +0.0%", capsys.readouterr().out)

@@ -1,0 +1,53 @@
+"""`sfumato analyze`: the order in which a model committed its tokens, from traces."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sfumato.cli.eval_files import lines_of, refuse_to_overwrite
+from sfumato.cli.eval_table import Table
+from sfumato.cli.prompts import name_of
+from sfumato.cli.terminal import complain
+from sfumato.errors import DataError, OptionError
+from sfumato.evals.tables import order_tables
+
+
+def analyze(
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE...", help="Written by --trace of run or eval; - is standard input.")
+    ],
+    html: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write a report with pictures.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure the order in which tokens were accepted, and whether confidence tells right from wrong."""
+    from sfumato.evals.order import grouped, order_of
+    from sfumato.evals.report import report
+    from sfumato.evals.traces import read_runs
+
+    refuse_to_overwrite("--html", html, *traces)
+    if html and html.suffix.lower() == ".jsonl":  # as after `--html *.jsonl`
+        raise OptionError(f"--html would overwrite {html}; give the report a name such as order.html")
+    files = [read_runs(name_of(path), lines_of(path)) for path in dict.fromkeys(traces)]
+    groups, left_out = grouped([run for runs, _ in files for run in runs])
+    notes = [note for _, flaws in files for note in flaws] + left_out
+    if not groups:
+        raise DataError(f"there is nothing to analyze; {'; '.join(notes)}")
+    orders = [order_of(runs) for runs in groups]
+    for note in notes:
+        complain(note)
+    if html:
+        try:
+            html.write_text(report(groups, orders, notes), "utf-8", errors="replace")
+        except OSError as error:
+            raise OptionError(f"cannot write the report {html}: {error.strerror}") from None
+    if as_json:
+        print(json.dumps({"results": [asdict(order) for order in orders], "notes": notes}))
+        return
+    for number, (title, rows) in enumerate(order_tables(orders).items()):
+        print("\n" * bool(number) + f"{title}\n")
+        table = Table(rows)
+        for row in rows:
+            table.add(row)

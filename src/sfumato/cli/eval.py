@@ -1,0 +1,150 @@
+"""`sfumato eval`: how often a model is right, and at what cost, in each mode."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, redirect_stdout
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sfumato.cli.eval_choice import Choice
+from sfumato.cli.eval_files import TraceRecorder, refuse_to_overwrite
+from sfumato.cli.eval_table import Table
+from sfumato.cli.meter import Meter
+from sfumato.cli.options import ModelOptions, WritingOptions, with_option_groups
+from sfumato.cli.terminal import complain
+from sfumato.cli.trace import Trace
+from sfumato.errors import OptionError
+from sfumato.evals.tables import score_cells
+
+if TYPE_CHECKING:
+    from sfumato.api import LLM
+    from sfumato.evals.scores import Score
+    from sfumato.evals.trials import Examiner, Task
+
+_reply = partial(typer.Option, rich_help_panel="Reply")
+_Modes = Annotated[
+    list[str] | None,
+    _reply(metavar="NAME", help="diffusion (the default), causal, verified, one-step or all. Repeatable."),
+]
+
+
+@dataclass(frozen=True)
+class EvalOptions(WritingOptions):
+    mode: _Modes = None  # type: ignore[assignment]
+    think: Annotated[bool | None, _reply("--think", metavar="", help="Let the model think before it answers.")] = None
+
+    def modes(self) -> list[str]:
+        from sfumato.evals.trials import MODES
+
+        names = [name.strip() for given in self.mode or ["diffusion"] for name in given.split(",")]
+        if unknown := [name for name in names if name not in (*MODES, "all")]:
+            raise typer.BadParameter(f"{unknown[0]!r:.40} is not one of {', '.join(MODES)} or all", param_hint="--mode")
+        return list(MODES if "all" in names else dict.fromkeys(names))
+
+    def keywords(self) -> dict[str, Any]:
+        if self.temperature is not None and {"causal", "verified"}.isdisjoint(self.modes()):
+            complain("--temperature acts only in the causal and verified modes")
+        return {name: value for name, value in vars(self).items() if value is not None and name != "mode"}
+
+
+@with_option_groups
+def evaluate(
+    choice: Choice,
+    options: EvalOptions,
+    model: ModelOptions,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[TASK]...", help="Names or patterns. Default: all built-in tasks.")
+    ] = None,
+    as_list: Annotated[bool, typer.Option("--list", metavar="", help="List the built-in tasks.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="PATH", help="Write every step, for analyze.")] = None,
+) -> None:
+    """Score a model on the built-in tasks, on your own file, or on tasks of lm-evaluation-harness."""
+    if as_list:
+        return _list(as_json)
+    modes, settings = options.modes(), options.keywords()
+    refuse_to_overwrite("--trace", trace, choice.data, choice.schema, choice.puzzles, *map(Path, choice.harness or ()))
+    tasks, harness = choice.tasks(names or []), choice.harness_tasks()
+    tasks = _runnable(tasks, modes, must=not harness)
+    if trace and (untraced := [task.name for task in tasks if task.trials[0].method != "generate"]):
+        complain(f"only plain replies are traced, so not those of {', '.join(untraced)}")
+    with_valid = any(trial.is_valid for task in tasks for trial in task.trials)
+    widest = {"95% interval": "99.9 to 100.0%", "valid": "100.0%", "mode": max(modes, key=len)}
+    titles = [task.name for task in tasks] + [f"{name} (exact_match,flexible-extract)" for name in harness]
+    table, scores = Table([widest, *({"task": title} for title in titles)]), []
+    with ExitStack() as stack:
+        log = stack.enter_context(Trace(trace)) if trace else None
+        llm = model.load()
+        try:
+            for score in _Sitting(llm, modes, settings, log).scores(tasks, harness, choice.cases):
+                scores.append(score)
+                if not as_json:
+                    table.add(score_cells(score, with_valid))
+        finally:  # a task that fails must not cost the hours that went into those before it
+            for note in dict.fromkeys(note for score in scores for note in _notes(score)):
+                complain(note)
+            if as_json and scores:
+                setup = {"model": model.model, "adapter": model.adapter, "backend": llm.backend}
+                print(
+                    json.dumps(setup | {"fallbacks": llm.fallbacks, "results": list(map(asdict, scores))}), flush=True
+                )
+
+
+def _list(as_json: bool) -> None:
+    from sfumato.evals.tasks.catalogue import BUILT_IN
+
+    about = {name: entry.about for name, entry in BUILT_IN.items()}
+    print(json.dumps(about) if as_json else "\n".join(f"{name:22}{words}" for name, words in about.items()))
+
+
+def _runnable(tasks: "list[Task]", modes: list[str], must: bool) -> "list[Task]":
+    kept = [task for task in tasks if set(modes) & set(task.modes)]
+    if lacking := [task.name for task in tasks if set(modes) - set(task.modes)]:
+        reason = f"there is no causal or verified mode for {', '.join(lacking)}"
+        if must and not kept:
+            raise OptionError(reason)
+        complain(reason)
+    return kept
+
+
+def _notes(score: "Score") -> Iterator[str]:
+    cut_off = {"the reply was cut off at its limit of tokens": score.cut_off} if score.cut_off else {}
+    for note, count in (cut_off | score.notes).items():
+        if not (score.mode == "one-step" and "not settled" in note):  # which is the point of that mode
+            yield f"{score.task}, {score.mode}: in {count:,} of {score.cases:,} cases, {note}"
+
+
+@dataclass(frozen=True)
+class _Sitting:
+    llm: "LLM"
+    modes: list[str]
+    settings: dict[str, Any]
+    trace: Trace | None
+
+    def scores(self, tasks: "list[Task]", harness: dict[str, Any], cases: int | None) -> Iterator["Score"]:
+        from sfumato.evals.scores import score
+
+        for mode in self.modes:
+            self._examiner("", mode).warm_up()
+        for trial in (trial for task in tasks for trial in task.trials):
+            self._examiner("", self.modes[0]).check(trial)
+        for task, mode in ((task, mode) for task in tasks for mode in self.modes if mode in task.modes):
+            with closing(Meter(f"{task.name}, {mode}", 2, "cases")) as meter:
+                yield score(self._examiner(task.name, mode), task, meter)
+        for name, mode in ((name, mode) for name in harness for mode in self.modes):
+            from sfumato.evals.harness import score_task
+
+            with closing(Meter(mode, 2, "cases")) as meter, redirect_stdout(sys.stderr):
+                rows = list(score_task(self._examiner(name, mode), name, harness[name], cases, meter))
+            yield from rows
+
+    def _examiner(self, task: str, mode: str) -> "Examiner":
+        from sfumato.evals.trials import Examiner
+
+        recorder = TraceRecorder(self.trace, self.llm, task, mode) if self.trace else None
+        return Examiner(self.llm, mode, self.settings, recorder)

@@ -1,0 +1,72 @@
+"""The files of `eval` and `analyze`: lines that are too many to hold at once, and a trace of many replies."""
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sfumato.cli.programs import prompt_of
+from sfumato.cli.prompts import STANDARD_INPUT, name_of, opened
+from sfumato.cli.trace import Trace
+from sfumato.errors import DataError, OptionError
+
+if TYPE_CHECKING:
+    from sfumato.api import LLM
+    from sfumato.engine.events import Event
+
+_LONGEST_LINE = 64_000_000  # characters; the last line of a trace that fills the real model's context has 10 million
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    try:
+        with opened(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
+            while line := text.readline(_LONGEST_LINE + 1):
+                if len(line) > _LONGEST_LINE:
+                    raise DataError(f"{name_of(path)} has a line of over {_LONGEST_LINE:,} characters")
+                yield line
+    except UnicodeError:
+        raise DataError(f"{name_of(path)} is not UTF-8 or UTF-16 text; if it is text, save it as UTF-8") from None
+
+
+def refuse_to_overwrite(option: str, output: Path | None, *inputs: Path | None) -> None:
+    for path in inputs:
+        if output and path and path != STANDARD_INPUT and output.exists() and path.exists() and output.samefile(path):
+            raise OptionError(f"{option} would overwrite {path}, which is an input")
+
+
+# A trace names each event after its class.
+@dataclass(frozen=True)
+class Case:
+    task: str
+    mode: str
+    case: int
+
+
+@dataclass(frozen=True)
+class Score:
+    case: int
+    correct: bool
+    expected: str
+
+
+@dataclass(frozen=True)
+class TraceRecorder:
+    """Each reply is a whole trace, as `run` writes it, with two more events."""
+
+    trace: Trace
+    llm: "LLM"
+    task: str
+    mode: str
+
+    def reply(self, case: int, prompt: Any, keywords: dict[str, Any], events: "list[Event]") -> None:
+        self.trace.begin(self.llm, prompt_of(self.llm, prompt, **keywords), keywords.get("mode"))
+        self._add(Case(self.task, self.mode, case), *events)
+
+    def score(self, case: int, correct: bool, expected: str) -> None:
+        self._add(Score(case, correct, expected))
+
+    def _add(self, *events: Any) -> None:
+        for event in events:
+            self.trace.add(event)

@@ -1,0 +1,49 @@
+"""Tasks from a user's own rows."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sfumato.errors import DataError, SfumatoError
+from sfumato.evals.judging import matches, validator
+from sfumato.evals.rows import Row, read_rows
+from sfumato.evals.trials import Task, Trial
+from sfumato.text.fields import expect
+from sfumato.text.messages import read_turns
+
+
+def data_tasks(path: Path, schema: dict[str, Any] | None, system: str | None, most: int | None) -> list[Task]:
+    """The rows as they are; and those with a schema, or all if `schema` is given, once more with it enforced."""
+    validator_of: Callable[[str], Callable[[str], bool]] = cache(lambda spelled: validator(json.loads(spelled)))
+    free, enforced = list[Trial](), list[Trial]()
+    for number, row in enumerate(read_rows(path)):
+        own, tools = row.data("schema"), row.data("tools")
+        try:
+            form = schema if own is None else expect(own, dict, "schema")
+            is_valid = None if form is None else validator_of(json.dumps(form))
+            expected = _expected(row, has_schema=form is not None)
+        except SfumatoError as error:
+            raise DataError(f"{row.where}: {error}") from None
+        preamble = [{"role": "system", "content": system}] if system and row.messages[0]["role"] != "system" else []
+        arguments, options = (preamble + row.messages,), {"tools": tools}
+        trial = Trial(number, arguments, expected, options, judge=matches, is_valid=is_valid, source=row.where)
+        if most is None or number < most:
+            free.append(trial)
+            enforced += [] if form is None else [replace(trial, options=options | {"schema": form})]
+    return [Task(name, trials) for name, trials in (("data", free), ("data-schema", enforced)) if trials]
+
+
+def _expected(row: Row, has_schema: bool) -> str | None:
+    if not row.messages:
+        raise DataError("plain text has no prompt to answer; a row needs a prompt or messages")
+    if row.response is None:
+        if not has_schema:
+            raise DataError("there is nothing to score the reply by; give the row a response or a schema")
+        return None
+    answer = read_turns([*row.messages, row.response])[-1]
+    if answer.calls:
+        raise DataError("the response is a tool call, and only text can be scored")
+    return "".join(answer.texts)
