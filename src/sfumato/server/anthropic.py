@@ -15,8 +15,8 @@ from sfumato.server.anthropic_input import CountBody, MessagesBody, Reading, rea
 from sfumato.server.blocks import Closed, Grown, Opened, blocks
 from sfumato.server.errors import ApiError
 from sfumato.server.llama import MOST_COUNTED
-from sfumato.server.order import Chat, Custom, Order
-from sfumato.server.service import Ticket, admit, service_of
+from sfumato.server.order import Chat, Custom, Order, warming
+from sfumato.server.service import Ticket, admit, off_loop, service_of, timings
 from sfumato.server.wire import EventStream, Json, sse
 from sfumato.tasks.desk import Desk
 from sfumato.text import ToolCall, empty_thought
@@ -34,7 +34,9 @@ async def messages(body: MessagesBody, http: Request) -> Response:
     order = Order(
         reading.chat, body, body.max_tokens, body.seed, body.stop_sequences, body.temperature, unused=reading.unused
     )
-    if reading.opening:
+    if body.max_tokens == 0:
+        order = replace(order, task=Custom(lambda desk: warming(desk, _prompt(desk, reading, must_fit=True))))
+    elif reading.opening:
         order = _continuing(order, reading)
     answer = _Answer(await admit(http, order), body, reading)
     if body.stream:
@@ -56,14 +58,18 @@ async def count_tokens(body: CountBody, http: Request) -> Response:
             raise ApiError(413, f"at most {MOST_COUNTED:,} characters can be counted at once")
         return len(_prompt(service_of(http).desk, reading))
 
-    return Json({"input_tokens": await asyncio.to_thread(count)})
+    return Json({"input_tokens": await off_loop(http, count)})
 
 
 def _prompt(desk: Desk, reading: Reading, must_fit: bool = False) -> list[int]:
     chat = reading.chat
     note = "" if chat.schema is None else f"{SCHEMA_NOTE}\n{json.dumps(chat.schema, ensure_ascii=False)}"
     ids = (desk.prompt if must_fit else desk.chat)(chat.prompt, chat.think, chat.tools, note)
-    return ids + empty_thought(desk.tokenizer) + desk.tokenizer.encode(reading.opening) if reading.opening else ids
+    if reading.opening:
+        if must_fit and len(reading.opening) > desk.context:
+            desk.prompt(reading.opening)  # refuses one that is far too long before it is tokenised whole
+        ids += empty_thought(desk.tokenizer) + desk.tokenizer.encode(reading.opening)
+    return desk.fitting(ids) if must_fit else ids
 
 
 def _continuing(order: Order, reading: Reading) -> Order:
@@ -119,7 +125,7 @@ class _Answer:
                 case Finished(reply):
                     ending = {"stop_reason": self._reason(reply), "stop_sequence": reply.stop_string}
                     report = self.ticket.report(replace(reply, notes=self.reading.notes + reply.notes))
-                    totals = {"usage": _usage(reply.usage), "sfumato": report}
+                    totals = {"usage": _usage(reply.usage), "timings": timings(reply), "sfumato": report}
                     self.message |= ending | totals
                     yield {"type": "message_delta", "delta": ending, **totals}
         yield {"type": "message_stop"}

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from sfumato.errors import OptionError, PromptError
 from sfumato.server.bodies import Body, Effort, Part, thinking
-from sfumato.server.history import History, parts, string, text_of, text_of_part
+from sfumato.server.history import History, parts, string, text_of, text_of_part, unknown
 from sfumato.server.order import Chat, without_billing_line
-from sfumato.text.fields import expect
+from sfumato.text.fields import expect, objects, optional
 
 Content = str | list[dict[str, Any]]
 
@@ -17,14 +17,6 @@ Content = str | list[dict[str, Any]]
 class AnthropicMessage(Part):
     role: Literal["user", "assistant", "system"]
     content: Content
-
-
-class AnthropicTool(Part):
-    type: str | None = None
-    name: str = ""
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class AnthropicToolChoice(Part):
@@ -51,7 +43,7 @@ class OutputConfig(Part):
 class CountBody(Body):
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: Content | None = None
-    tools: list[AnthropicTool] | None = None
+    tools: list[dict[str, Any]] | None = None
     tool_choice: AnthropicToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -59,7 +51,7 @@ class CountBody(Body):
 
 
 class MessagesBody(CountBody):
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = Field(None, description="0 only fills the cache.")
     stop_sequences: list[str] | None = None
     temperature: float | None = None
     seed: int | None = None
@@ -75,11 +67,14 @@ class Reading:
 
 
 def read(body: CountBody) -> Reading:
-    history = History()
+    history, declared = History(), objects(body.tools, "tools")
     history.say("system", text_of(body.system, "system"))
     for index, message in enumerate(body.messages):
         for block, where in parts(message.content, f"messages[{index}].content"):
-            _add(history, message.role, block, where)
+            if block.get("type") in ("tool_addition", "tool_removal"):
+                history.say(message.role, _tool_change(block, where, declared))
+            else:
+                _add(history, message.role, block, where)
     messages, opening = list(without_billing_line(history.messages())), ""
     if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         opening = messages.pop()["content"]
@@ -87,15 +82,14 @@ def read(body: CountBody) -> Reading:
         raise PromptError("messages holds no text from the user")
 
     config, wish = body.output_config or OutputConfig(), body.thinking or Thinking(type="disabled")
-    tools, unused = [], [f"output_config.{name:.40}" for name in config.model_extra or ()]
-    for index, tool in enumerate(body.tools or ()):
-        if tool.type not in (None, "custom"):  # one that Anthropic runs or defines
-            unused.append(f"tools.{tool.type:.40}")
-        elif not tool.name:
-            raise PromptError(f"tools[{index}].name is missing")
-        else:
-            function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
-            tools.append({"type": "function", "function": function | {"strict": tool.strict}})
+    functions, unused = {}, unknown(config, "output_config") + unknown(wish, "thinking")
+    for tool, where in declared:
+        if (kind := optional(tool.get("type"), str, f"{where}.type")) in ("", "custom"):
+            function = _function(tool, where)
+            functions[function["name"]] = function
+        else:  # one that Anthropic runs or defines
+            unused.append(f"tools.{kind:.40}")
+    tools = [{"type": "function", "function": function} for function in functions.values()]
     form, think = config.format or body.output_format, wish.type != "disabled"
     budget = None
     if think:
@@ -103,9 +97,10 @@ def read(body: CountBody) -> Reading:
     if config.effort and (not think or wish.budget_tokens is not None):
         unused.append("output_config.effort")
     chat = Chat(messages, tools, _choice(body.tool_choice), form.schema_ if form else None, think, budget)
-    if opening and (think or form or chat.tool_choice not in ("auto", "none")):
+    strict = any(function["strict"] for function in functions.values())
+    if opening and (think or form or strict or chat.tool_choice not in ("auto", "none")):
         raise OptionError(
-            "a last message of the assistant's cannot be continued with thinking, a format or a forced tool"
+            "a last message of the assistant's cannot be continued with thinking, a format, or a forced or strict tool"
         )
     return Reading(chat, opening, unused, history.notes)
 
@@ -126,6 +121,24 @@ def _add(history: History, role: str, block: dict[str, Any], where: str) -> None
             raise PromptError(f"{where} is a {kind} block, which does not belong in a message of the {role}'s")
         case _:
             history.say(role, text_of_part(block, where))
+
+
+def _function(tool: dict[str, Any], where: str) -> dict[str, Any]:
+    return {
+        "name": string(tool, "name", where),
+        "description": optional(tool.get("description"), str, f"{where}.description"),
+        "parameters": optional(tool.get("input_schema"), dict, f"{where}.input_schema"),
+        "strict": optional(tool.get("strict"), bool, f"{where}.strict"),
+    }
+
+
+def _tool_change(block: dict[str, Any], where: str, declared: list[tuple[dict[str, Any], str]]) -> str:
+    """What to tell the model. The chat format declares tools only at the top, so a new one joins those."""
+    tool, where = expect(block.get("tool"), dict, f"{where}.tool"), f"{where}.tool"
+    if tool.get("type") == "tool_definition":
+        tool, where = expect(tool.get("definition"), dict, f"{where}.definition"), f"{where}.definition"
+        declared.append((tool, where))
+    return f"You can {'now' if block['type'] == 'tool_addition' else 'no longer'} call {string(tool, 'name', where)}."
 
 
 def _choice(choice: AnthropicToolChoice | None) -> object:

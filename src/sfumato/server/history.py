@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sfumato.errors import PromptError
+from sfumato.server.bodies import Part
 from sfumato.text.fields import expect, objects
 from sfumato.text.messages import text_only
 
@@ -111,10 +112,19 @@ def string(fields: dict[str, Any], key: str, where: str) -> str:
     return expect(fields.get(key), str, f"{where}.{key}")
 
 
+def unknown(part: Part, where: str) -> list[str]:
+    """For the report of what was ignored."""
+    return [f"{where}.{name:.40}" for name, value in (part.model_extra or {}).items() if value is not None][:16]
+
+
 def _text(part: dict[str, Any], where: str) -> str | None:
     match string(part, "type", where), part.get("source"):
         case "document", {"type": "text", "data": str(text)}:
             return text
+        case "search_result", source:
+            return f"{string(part, 'title', where)} ({source})\n{text_of(part.get('content'), f'{where}.content')}"
+        case "tool_reference", _:  # what Claude Code's tool search finds
+            return f"You can now call {string(part, 'tool_name', where)}."
         case kind, _ if kind in _TEXT_KEYS:
             return string(part, _TEXT_KEYS[kind], where)
     return None

@@ -1,8 +1,6 @@
 """llama.cpp's `/infill` and `/tokenize`, as llama.vim and llama.vscode use them."""
 
-import asyncio
 import re
-import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from functools import partial, reduce
@@ -12,12 +10,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from sfumato.engine.events import Finished, Reply, Timings, Usage
-from sfumato.engine.prefill import prefill
+from sfumato.engine.events import Reply
 from sfumato.engine.work import Program
 from sfumato.server.bodies import Body, Part
-from sfumato.server.order import Custom, Infill, Order
-from sfumato.server.service import Ticket, admit, service_of, timings
+from sfumato.server.order import Custom, Infill, Order, warming
+from sfumato.server.service import Ticket, admit, off_loop, service_of, timings
 from sfumato.server.wire import EventStream, Json, sse
 from sfumato.tasks.desk import Desk
 from sfumato.tasks.infill import Filler, Gap
@@ -79,7 +76,7 @@ async def tokenize(body: TokenizeBody, http: Request) -> Response:
         tokens = [pieces.get(token, token) for token in ids]
         return Json({"tokens": tokens, "sfumato": {"ignored": body.ignored, "notes": []}})
 
-    return await asyncio.to_thread(answer)
+    return await off_loop(http, answer)
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
@@ -92,15 +89,7 @@ def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
 
 def _warming(hole: Infill, desk: Desk) -> Program[None]:
     """Other files open the prompt, so the next request that brings the same ones finds them encoded."""
-    prompt = Gap(Filler(desk, False, {}), hole.prefix, hole.suffix, others=hole.others).prompt
-
-    def program() -> Program[None]:
-        began = time.perf_counter()
-        usage = Usage(len(prompt), 0, (yield from prefill(desk.runner, prompt, len(prompt))))
-        took = time.perf_counter() - began
-        yield Finished(Reply("", [], "length", "", [], 0, 0, 0, usage, Timings(took, took, took, 0.0)))
-
-    return program()
+    return warming(desk, Gap(Filler(desk, False, {}), hole.prefix, hole.suffix, others=hole.others).prompt)
 
 
 async def _frames(ticket: Ticket, body: InfillBody) -> AsyncGenerator[bytes, None]:

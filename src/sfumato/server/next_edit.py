@@ -39,9 +39,9 @@ def read_next_edit(prompt: str, context: int) -> Rewrite:
 
 
 def _snippets(viewed: str) -> list[str]:
-    pieces = viewed.split("<|recently_viewed_code_snippet|>")[1:][-MOST_SNIPPETS:]
-    texts = (piece.partition("<|/recently_viewed_code_snippet|>")[0].strip("\r\n") for piece in pieces)
-    return [text.removeprefix("code_snippet_file_path: ") for text in texts]
+    """Some versions of Continue leave out the tags around each."""
+    pieces = re.split(r"<\|/?recently_viewed_code_snippet\|>|(?m:^)code_snippet_file_path: ", viewed)
+    return [piece.strip("\r\n") for piece in pieces if piece.strip()][-MOST_SNIPPETS:]
 
 
 def _take(text: str, name: str) -> tuple[str, str]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from sfumato.engine.events import Finished, Reply
-from sfumato.server.blocks import Closed, Grown, Kind, Opened, blocks
+from sfumato.engine.events import Commit, Finished, Reply
+from sfumato.server.blocks import Closed, Grown, Kind, Opened, Rows, blocks
 from sfumato.server.errors import explain
 from sfumato.server.order import Order
 from sfumato.server.responses_input import Reading, ResponsesBody, read
-from sfumato.server.service import Ticket, admit
+from sfumato.server.service import Ticket, admit, timings
 from sfumato.server.tokens import Tokens
 from sfumato.server.wire import FAILURE, EventStream, Json, sse
 from sfumato.text import ToolCall
@@ -30,29 +30,26 @@ _PARTS = {"thought": "reasoning_text", "text": "output_text"}
 async def responses(body: ResponsesBody, http: Request) -> Response:
     reading = await asyncio.to_thread(read, body)
     order = Order(
-        reading.chat, body, body.max_output_tokens, body.seed, body.stop, body.temperature, unused=reading.unused
-    )
+        reading.chat, body, body.max_output_tokens, body.seed, body.stop, body.temperature, body.logprobs,
+        unused=reading.unused,
+    )  # fmt: skip
     answer = _Answer(await admit(http, order), body, reading)
     if body.stream:
-        return EventStream(_frames(answer, http))
+        # Codex takes a stream of nothing but comments for a dead one.
+        return EventStream(_frames(answer, http), lambda: answer.frame("in_progress", {"response": answer.response}))
     async for _ in answer.events():
         pass
     return Json(answer.response)
 
 
 async def _frames(answer: "_Answer", http: Request) -> AsyncGenerator[bytes, None]:
-    numbers = count()
-
-    def frame(name: str, fields: dict[str, Any]) -> bytes:
-        return sse({"type": f"response.{name}", "sequence_number": next(numbers), **fields}, f"response.{name}")
-
     try:
         async for event in answer.events():
-            yield frame(*event)
+            yield answer.frame(*event)
     except Exception as error:
         failure = http.scope[FAILURE] = explain(error)
         cause = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": failure.message}
-        yield frame("failed", {"response": answer.response | {"status": "failed", "error": cause}})
+        yield answer.frame("failed", {"response": answer.response | {"status": "failed", "error": cause}})
 
 
 class _Answer:
@@ -61,7 +58,8 @@ class _Answer:
     def __init__(self, ticket: Ticket, body: ResponsesBody, reading: Reading) -> None:
         self.ticket, self.reading, self.parallel = ticket, reading, body.parallel_tool_calls is not False
         self.output: list[dict[str, Any]] = []
-        self.item_id = ""
+        self.item_id, self.numbers = "", count()
+        self.tokens = Tokens(ticket.service.desk.tokenizer, in_thought=reading.chat.think and reading.after_result)
         self.response: dict[str, Any] = {
             "id": _new_id("resp"),
             "object": "response",
@@ -79,10 +77,13 @@ class _Answer:
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
 
+    def frame(self, name: str, fields: dict[str, Any]) -> bytes:
+        return sse({"type": f"response.{name}", "sequence_number": next(self.numbers), **fields}, f"response.{name}")
+
     async def events(self) -> AsyncGenerator[_Event, None]:
         yield "created", {"response": self.response}
         yield "in_progress", {"response": self.response}
-        async for step in blocks(self.ticket, thoughts=True, parallel=self.parallel):
+        async for step in blocks(self.ticket, thoughts=True, parallel=self.parallel, rows_of=self._rows):
             if isinstance(step, Finished):
                 self.response |= self._ending(step.reply)
                 yield self.response["status"], {"response": self.response}
@@ -90,19 +91,24 @@ class _Answer:
                 for event in self._call(step) if isinstance(step, ToolCall) else self._writing(step):
                     yield event
 
+    def _rows(self, commit: Commit) -> Rows:
+        return found["content"] if (found := self.tokens.for_chat(commit)) else []
+
     def _writing(self, step: Opened | Grown | Closed) -> Iterator[_Event]:
-        kind, extra = step.kind, {"logprobs": list[Any]()} if step.kind == "text" else {}
+        kind = step.kind
+        extra = {"logprobs": [] if isinstance(step, Opened) else step.rows} if kind == "text" else {}
         match step:
             case Opened():
                 self.item_id = _new_id("msg" if kind == "text" else "rs")
                 yield self._item("added", _holder(kind, []), "in_progress")
-                yield self._inside("content_part.added", content_index=0, part=_part(kind, ""))
+                yield self._inside("content_part.added", content_index=0, part=_part(kind, "", extra))
             case Grown(_, text):
                 yield self._inside(f"{_PARTS[kind]}.delta", content_index=0, delta=text, **extra)
-            case Closed(_, text, cut_off):
+            case Closed(_, text, _, cut_off):
+                part = _part(kind, text, extra)
                 yield self._inside(f"{_PARTS[kind]}.done", content_index=0, text=text, **extra)
-                yield self._inside("content_part.done", content_index=0, part=_part(kind, text))
-                yield self._item("done", _holder(kind, [_part(kind, text)]), "incomplete" if cut_off else "completed")
+                yield self._inside("content_part.done", content_index=0, part=part)
+                yield self._item("done", _holder(kind, [part]), "incomplete" if cut_off else "completed")
 
     def _call(self, call: ToolCall) -> Iterator[_Event]:
         item = self.reading.toolbox.item(call)
@@ -124,9 +130,6 @@ class _Answer:
 
     def _ending(self, reply: Reply) -> dict[str, Any]:
         usage, cut_off = reply.usage, reply.finish_reason == "length"
-        opened = self.reading.chat.think and self.reading.after_result  # by the prompt
-        tokens = Tokens(self.ticket.service.desk.tokenizer, in_thought=opened)
-        tokens.for_chat(reply)
         return {
             "status": "incomplete" if cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
@@ -134,9 +137,10 @@ class _Answer:
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": tokens.of_thought},
+                "output_tokens_details": {"reasoning_tokens": self.tokens.of_thought},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
+            "timings": timings(reply),
             "sfumato": self.ticket.report(replace(reply, notes=self.reading.notes + reply.notes)),
         }
 
@@ -147,8 +151,8 @@ def _holder(kind: Kind, content: list[dict[str, Any]]) -> dict[str, Any]:
     return {"type": "message", "role": "assistant", "content": content}
 
 
-def _part(kind: Kind, text: str) -> dict[str, Any]:
-    return {"type": _PARTS[kind], "text": text, **({"annotations": [], "logprobs": []} if kind == "text" else {})}
+def _part(kind: Kind, text: str, extra: dict[str, Rows]) -> dict[str, Any]:
+    return {"type": _PARTS[kind], "text": text, **extra, **({"annotations": []} if kind == "text" else {})}
 
 
 def _new_id(prefix: str) -> str:

@@ -9,12 +9,14 @@ from pydantic_core import from_json
 from sfumato.errors import PromptError
 from sfumato.server.bodies import Body, Effort, Part, thinking
 from sfumato.server.errors import ApiError
-from sfumato.server.history import History, string, text_of
+from sfumato.server.history import History, string, text_of, unknown
 from sfumato.server.order import Chat
 from sfumato.server.responses_tools import Toolbox, name_in
+from sfumato.tasks.options import MOST_ALTERNATIVES
 from sfumato.text.fields import expect, objects, optional
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
+_LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "this server stores nothing: send the whole conversation in input, with store set to false"
 
 
@@ -45,6 +47,12 @@ class ResponsesBody(Body):
     seed: int | None = None
     stop: str | list[str] | None = None
     stream: bool | None = None
+    include: list[str] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)] | None = None
+
+    @property
+    def logprobs(self) -> int | None:
+        return (self.top_logprobs or 0) if self.top_logprobs or _LOGPROBS in (self.include or ()) else None
 
 
 @dataclass(frozen=True)
@@ -70,8 +78,8 @@ def read(body: ResponsesBody) -> Reading:
         raise PromptError("input is empty")
 
     text, reasoning = body.text or TextConfig(), body.reasoning or Reasoning()
-    extras = {"text": text.model_extra, "reasoning": reasoning.model_extra}
-    unused = [f"{field}.{name:.40}" for field, extra in extras.items() for name in extra or ()]
+    unused = unknown(text, "text") + unknown(reasoning, "reasoning")
+    unused += ["include"] * bool({*(body.include or ())} - {_LOGPROBS})
     chat = Chat(messages, *toolbox.chosen(body.tool_choice), _schema(text.format), *thinking(reasoning.effort))
     return Reading(chat, toolbox, "tool_responses" in messages[-1], [*unused, *toolbox.unused], history.notes)
 

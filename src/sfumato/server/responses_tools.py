@@ -36,7 +36,8 @@ class Toolbox:
 
     def chosen(self, choice: str | dict[str, Any] | None) -> tuple[list[dict[str, Any]], object]:
         """The tools and the `tool_choice` of a chat."""
-        names, chosen = list(self._functions), choice if isinstance(choice, str | None) else {}
+        names = list(self._functions)
+        chosen: object = choice
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             allowed = {self._find(*tool) for tool in objects(choice.get("tools"), "tool_choice.tools")}
             names, chosen = [name for name in names if name in allowed], string(choice, "mode", "tool_choice")
