@@ -10,7 +10,10 @@ from sfumato.server import playground
 
 STATIC = Path(playground.__file__).with_name("static")
 SOLVED = "".join(str((3 * row + row // 3 + column) % 9 + 1) for row in range(9) for column in range(9))
-ROWS = "\n".join(re.findall(".{9}", SOLVED))
+
+
+def as_rows(cells):
+    return "\n".join(re.findall(".{9}", cells))
 
 
 def run(server, **body):
@@ -56,10 +59,12 @@ def test_a_character_that_spans_tokens_and_canvases_is_shown_whole(serve, mode):
 @pytest.mark.parametrize("opening", ["", THOUGHT])
 def test_pinned_clues_land_on_their_cells_with_or_without_an_opening_thought(serve, opening):
     clues = "".join(digit if at % 4 == 0 else "0" for at, digit in enumerate(SOLVED))
-    events = run(serve(opening + ROWS, canvas=128), task="sudoku", text=clues, pin=True)
+    events = run(serve(opening + as_rows(SOLVED), canvas=128), task="sudoku", text=clues, pin=True, seed=1)
     tokens = events[0]["tokens"][10 * bool(opening) :]
     assert [token["pinned"] for token in tokens[:89] if token["text"] != "\n"] == [clue != "0" for clue in clues]
-    assert events[-1]["text"] == ROWS
+    noise = events[0]["noise"][10 * bool(opening) :]  # where a random byte before a clue must not spoil it
+    assert spelled(token for token in noise if token["pinned"]) == as_rows(clues).replace("0", "")
+    assert events[-1]["text"] == as_rows(SOLVED)
     assert not any(event.get("repair") for event in events)
 
 

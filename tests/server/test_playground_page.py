@@ -179,7 +179,7 @@ def test_a_sudoku_is_typed_or_pasted_and_its_answer_is_judged(serve, visit):
 
 def test_a_grid_that_breaks_the_rules_is_not_called_solved(serve, visit):
     tab = visit(serve(as_rows(SOLVED[1] + SOLVED[1:80] + "?"), canvas=128), "sudoku")
-    tab("text=Empty").click()
+    tab("text=Clear").click()
     tab.run()
     expect(tab(".verdict")).to_have_text("Not solved")
     expect(tab(".reasons")).to_contain_text("in conflict")

@@ -73,9 +73,14 @@ class Frames:
         return {"position": position, "refused": piece(refused), "chosen": None if chosen is None else piece(chosen)}
 
     def _tokens(self, ids: list[int], decoder: codecs.IncrementalDecoder) -> list[Frame]:
-        """A character that is spread over several tokens shows at the last of them."""
-        spell = self._desk.tokenizer.decode_bytes
-        return [{"id": token, "text": decoder.decode(spell([token])), "kind": self._kind(token)} for token in ids]
+        """A character that is spread over several tokens shows at the last of them, even if it is broken off."""
+        tokens: list[Frame] = []
+        for token in ids:
+            data = self._desk.tokenizer.decode_bytes([token])
+            if tokens and not b"\x80" <= data[:1] < b"\xc0":  # it does not go on with a character
+                tokens[-1]["text"] += decoder.decode(b"", final=True)
+            tokens.append({"id": token, "text": decoder.decode(data), "kind": self._kind(token)})
+        return tokens
 
     def _kind(self, token: int) -> str:
         tokenizer = self._desk.tokenizer

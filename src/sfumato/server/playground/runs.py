@@ -39,7 +39,7 @@ class Run(Body):
 def program_of(run: Run, desk: Desk, crowded: Callable[[], bool]) -> Program[None]:
     def order(task: Chat | Fill, pins: dict[int, int | str] | None = None) -> Order:
         own = Own.model_construct(mode=run.mode, steps=run.steps, pins=pins)  # the engine checks them
-        return Order(task, Body(sfumato=own), run.max_tokens, run.seed, drafts=True)
+        return Order(task, Body(model=None, sfumato=own), run.max_tokens, run.seed, drafts=True)
 
     def program(task: Chat | Fill, pins: dict[int, int | str] | None = None) -> Program[None]:
         return watched(order(task, pins).program(desk), crowded)
@@ -63,7 +63,7 @@ def program_of(run: Run, desk: Desk, crowded: Callable[[], bool]) -> Program[Non
         return program(chat)
     thought = empty_thought(desk.tokenizer)
     plain, after_thought = (program(chat, _clues(rows, opening)) for opening in ([], thought))
-    first_token = replace(order(chat), body=Body(sfumato=Own(mode="causal")), max_tokens=1, temperature=0)
+    first_token = replace(order(chat), body=Body(model=None, sfumato=Own(mode="causal")), max_tokens=1, temperature=0)
     return _by_opening(first_token.program(desk), thought[0], after_thought, plain)
 
 

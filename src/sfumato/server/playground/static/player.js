@@ -36,20 +36,18 @@ export class Player {
     this.clear();
     const recording = (this.recording = new Recording(request));
     const { transport } = this;
-    const still = wantsStillness();
     this.#waited = 0;
     this.caption.textContent = WAITING;
-    if (!still) transport.play();
+    transport.play();
     try {
       for await (const event of events(request, signal)) {
         const known = recording.frames.length;
-        const following = still && transport.position === transport.end;
         recording.add(event);
         for (const frame of recording.frames.slice(known)) this.film.add(frame, this.pictured(recording, frame));
         transport.end = recording.frames.length - 1;
-        if (following) transport.moveTo(transport.end);
-        else if (!known || event.type === "done") this.show();
+        if (!known || event.type === "done") this.show();
       }
+      if (transport.playing && wantsStillness()) transport.seek(transport.end);
       report(this.stage, figuresOf(recording.reply), notesOf(recording.reply));
     } catch (error) {
       if (this.recording === recording) {
@@ -73,7 +71,7 @@ export class Player {
 
   advance(milliseconds) {
     const { recording, transport } = this;
-    let index = transport.position;
+    let index = !recording.over && wantsStillness() ? transport.end : transport.position;
     this.#waited += milliseconds;
     while (index < transport.end && this.#waited >= this.#dwell(index)) this.#waited -= this.#dwell(index++);
     if (index !== transport.position) transport.moveTo(index);
