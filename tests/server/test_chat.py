@@ -1,4 +1,5 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -11,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sfumato
+from sfumato.checkpoint import MINI
+from sfumato.server.chat import ChatBody
 
 CHAT = "/v1/chat/completions"
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
@@ -234,6 +237,27 @@ def test_harmless_fields_are_accepted_and_reported(serve):
     whole = server.post(CHAT, messages=user(), seed=7, user=None, **fields).json()["sfumato"]
     assert (whole["ignored"], whole["seed"]) == (sorted(fields), 7)
     assert server.events(CHAT, messages=user(), stream=True, top_p=1)[-1]["sfumato"]["ignored"] == ["top_p"]
+
+
+def test_the_fields_that_clients_send_by_default(serve):
+    server = serve()
+    for fields in [
+        {"temperature": 0},  # aider
+        {"max_tokens": 32_000, "tools": TOOLS, "tool_choice": "auto"},  # opencode
+        {"min_p": 0.1, "samplers": ["min_p", "temperature"], "cache_prompt": True},  # llama.vim
+        {"frequency_penalty": 0.5, "presence_penalty": 0.5, "logit_bias": {}, "stop": [], "tools": []},  # Open WebUI
+        {"nextEdit": False, "tool_choice": "auto", "n": 1, "max_tokens": 150.0},
+        dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "seed", "stream", "stream_options"}),
+    ]:
+        assert both_ways(server, messages=user(), **fields)[::3] == ("Hello.", "stop"), fields
+
+
+def test_a_checkpoints_own_limit_does_not_end_a_reply(serve, tmp_path):
+    folder = shutil.copytree(MINI, tmp_path / "mini")
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_new_tokens": 8}))
+    reply = serve(llm=sfumato.load(folder)).post(CHAT, messages=user("Count from 1 to 100"), seed=1).json()
+    assert reply["usage"]["completion_tokens"] > 96 and reply["choices"][0]["finish_reason"] == "stop"
 
 
 def test_a_seed_gives_the_same_reply_and_logprobs_alone_and_in_company(serve):

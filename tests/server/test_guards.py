@@ -2,9 +2,12 @@ import socket
 import sys
 
 import openai
+import pydantic
 import pytest
 
-from sfumato.server.settings import MOST_BYTES, MOST_DEPTH, MOST_VALUES
+from sfumato.server.anthropic_input import MessagesBody
+from sfumato.server.completions import CompletionBody
+from sfumato.server.settings import MOST_BYTES, MOST_DEPTH, MOST_FIELDS, MOST_VALUES
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -109,6 +112,21 @@ def test_malformed_and_oversized_bodies(serve):
     ]:
         response = server.http.post(CHAT, content=content, headers=headers)
         assert response.status_code == status and words in response.json()["error"]["message"], words
+
+
+def test_a_flood_of_bad_items_is_refused_at_the_first():
+    many = range(MOST_FIELDS + 1)
+    for kind, body in [
+        (CompletionBody, {"prompt": [0.5 for _ in many]}),
+        (CompletionBody, {"prompt": [[0.5 for _ in many]]}),
+        (CompletionBody, {"prompt": "a", "sfumato": {f"x{n}": 1 for n in many}}),
+        (CompletionBody, {"prompt": "a", "sfumato": {"pins": {f"x{n}": [] for n in many}}}),
+        (MessagesBody, {"messages": [{} for _ in many]}),
+        (MessagesBody, {"messages": [{"role": "user", "content": list(many)}]}),
+    ]:
+        with pytest.raises(pydantic.ValidationError) as caught:
+            kind.model_validate(body)
+        assert caught.value.error_count() < 5
 
 
 def test_a_body_that_stops_arriving_is_given_up(serve):

@@ -50,6 +50,7 @@ def test_mistakes_are_found_before_the_model_loads(refusal):
         assert f"port {port} on 127.0.0.1 is in use" in refusal("--port", port)
     assert "give --api-key, or --no-api-key" in refusal("--host", "0.0.0.0")
     assert "API key" in refusal("--api-key", " ")
+    assert "contradicts" in refusal("--api-key", "k", "--no-api-key")
     assert "--allow-origin" in refusal("--allow-origin", "*")
     assert "--allow-host" in refusal("--allow-host", "http://gpu.test")
 

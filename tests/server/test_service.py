@@ -71,6 +71,18 @@ def test_a_hang_up_stops_the_work_within_a_step_whether_running_or_waiting(held,
     assert metrics(server)["sfumato_requests_total", CHAT, "499"] == 2
 
 
+def test_a_hang_up_stops_a_long_prompt_within_a_chunk(held):
+    server = held()
+    runner = server.service.desk.runner
+    runner.model.prefill = lambda *_: (server.entered.set(), server.release.wait(30))
+    with dial(server, messages=user("x" * 4 * runner.chunk)):
+        assert server.entered.wait(30)
+    server.wait_until(lambda: not server.service.tickets)
+    server.release.set()
+    server.wait_until_idle()
+    assert server.service.scheduler.rounds.totals.prefilled == runner.chunk
+
+
 def test_a_full_queue_answers_429_until_there_is_room(held, sdk):
     server = held(queue=2)
     with ExitStack() as stack:

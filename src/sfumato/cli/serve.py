@@ -39,6 +39,8 @@ def serve(
 
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := api_key.strip()):
         raise OptionError("the API key must be one or more ASCII characters, without spaces")
+    if api_key and no_api_key:
+        raise OptionError("--no-api-key contradicts the key given by --api-key or SFUMATO_API_KEY")
     hosts, origins = tuple(map(_host, allow_host or ())), tuple(map(_origin, allow_origin or ()))
     with listen(host, port, loopback_only=api_key is None and not no_api_key) as listener:
         from sfumato.server.app import create_app

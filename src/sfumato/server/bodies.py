@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema
 
 from sfumato.config import MAX_STEPS
+from sfumato.server.settings import MOST_FIELDS
 
 _MOST_IGNORED = 64  # names in a report
 # Other servers' constraints. To ignore one would let a client trust a guarantee that it does not have.
@@ -26,10 +28,36 @@ def thinking(effort: str | None) -> tuple[bool, int | None]:
     return effort not in (None, "none", "instant", "minimal"), _BUDGETS.get(effort or "")
 
 
-class Own(BaseModel):
+def _fail_fast(schema: Any) -> None:
+    """Pydantic would describe every bad item, and a megabyte of them takes seconds and most of a gigabyte."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _fail_fast(inner)
+
+
+class Part(BaseModel):
+    """An object inside a body. Clients add fields all the time, so unknown ones are accepted."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_too_many(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and len(fields) > MOST_FIELDS:
+            raise ValueError(f"at most {MOST_FIELDS:,} fields are allowed")
+        return fields
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
+
+
+class Own(Part):
     """sfumato's own options, as in `llm.generate`. A misspelt one is refused."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, title="SfumatoOptions")
+    model_config = ConfigDict(extra="forbid", title="SfumatoOptions")
 
     mode: Literal["diffusion", "causal", "verified"] | None = None
     steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] | None = None
@@ -47,12 +75,6 @@ class Own(BaseModel):
     # For holes:
     strategy: Literal["anchor", "slots"] | None = None
     length: int | None = None
-
-
-class Part(BaseModel):
-    """An object inside a body. Clients add fields all the time, so unknown ones are accepted."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
 class Body(Part):
