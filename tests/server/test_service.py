@@ -1,5 +1,6 @@
 """Admission, hang-ups, failures and what the server says about itself."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -12,7 +13,7 @@ from fastapi import APIRouter, Request
 from prometheus_client.parser import text_string_to_metric_families
 
 from sfumato.server.bodies import Body
-from sfumato.server.order import Custom, Order
+from sfumato.server.order import Chat, Custom, Order
 from sfumato.server.service import admit
 from sfumato.server.wire import EventStream
 
@@ -125,6 +126,25 @@ def test_a_client_that_stops_reading_loses_its_place(serve):
     with dial(server, "/flood") as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         server.wait_until_idle()
+
+
+def test_closing_after_the_last_event_is_no_hang_up(serve):
+    router = APIRouter()
+
+    @router.post("/linger")
+    async def linger(body: Body, http: Request):
+        ticket = await admit(http, Order(Chat(user()), body))
+
+        async def frames():
+            yield (await ticket.result()).text.encode()
+            await asyncio.Event().wait()
+
+        return EventStream(frames())
+
+    server = serve(routers=[router])
+    with server.http.stream("POST", "/linger", json={}) as response:
+        assert next(response.iter_text()) == "Hello."
+    server.wait_until(lambda: ("sfumato_requests_total", "/linger", "200") in metrics(server))
 
 
 def test_health_fails_only_while_the_engine_is_stuck(held):

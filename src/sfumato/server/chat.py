@@ -101,7 +101,7 @@ class ChatBody(Sampled):
             return False, None
         wishes = (self.reasoning_effort, given.effort, self.think, given.enabled, switches.enable_thinking)
         wish = next(filter(None, wishes), None)
-        return (True, None) if wish is True else thinking(wish)
+        return thinking(wish) if isinstance(wish, str) else (bool(wish), None)
 
 
 @router.post("/v1/chat/completions", summary="Chat, as OpenAI's API")
@@ -153,7 +153,7 @@ async def _frames(ticket: Ticket, body: ChatBody, tokens: Tokens) -> AsyncGenera
 
 def _as_written(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The chat format puts a message's text after its calls' results, and ends the turn. The model wrote it first."""
-    ordered = []
+    ordered: list[dict[str, Any]] = []
     for message in messages:
         if message.get("role") == "assistant" and message.get("content") and message.get("tool_calls"):
             calls = {key: message[key] for key in ("role", "tool_calls", "tool_responses") if key in message}

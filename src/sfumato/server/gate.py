@@ -47,6 +47,7 @@ class Gate:
         finally:
             for ticket in (tickets := scope.pop(TICKETS)):
                 await ticket.close()
+            complete |= any(ticket.outcome for ticket in tickets)  # some clients close as they read the last event
             self._record(scope, status if status and complete else _HUNG_UP, tickets, time.perf_counter() - began)
 
     def _record(self, scope: Scope, status: int, tickets: list[Ticket], seconds: float) -> None:

@@ -123,7 +123,8 @@ class Order:
                 keywords |= {"think": think, "schema": schema, "tools": tools or None, "tool_choice": tool_choice}
                 return generate.generate(desk, without_billing_line(prompt), **keywords)
             case Continue(text):
-                return generate.generate(desk, _begun(desk, text), **{"allow_empty": False} | keywords)
+                keywords.setdefault("allow_empty", False)
+                return generate.generate(desk, _begun(desk, text), **keywords)
             case Infill(prefix, suffix, others):
                 return infill.infill(desk, prefix, suffix, others=others, **keywords)
             case Fill(text, hole):
