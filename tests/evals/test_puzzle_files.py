@@ -27,6 +27,7 @@ def clues_in(trial):
         lambda one: one.clues.replace("0", ".") + "\r\n\r\n",
         lambda one: f"{one.clues}\n{one.solution}\n",
         lambda one: f'puzzle;solution\n"{one.clues}";{one.solution}\n',
+        lambda one: f"{one.solution},{one.clues}\n",
         lambda one: f"# {one.clues}\n00015097c6c3 {one.clues}  7.2\n",
         lambda one: ",".join(one.clues) + "\n",
         lambda one: f"Grid 01\n{sudoku.rows(one.clues)}\n",

@@ -17,7 +17,7 @@ from sfumato.evals.tables import order_tables
 
 def analyze(
     traces: Annotated[
-        list[Path], typer.Argument(metavar="TRACE...", help="Written by --trace of run or eval; - is standard input.")
+        list[Path], typer.Argument(metavar="TRACE", help="Written by --trace of run or eval; - is standard input.")
     ],
     html: Annotated[Path | None, typer.Option(metavar="PATH", help="Also write a report with pictures.")] = None,
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,

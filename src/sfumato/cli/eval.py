@@ -58,7 +58,7 @@ def evaluate(
     options: EvalOptions,
     model: ModelOptions,
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[TASK]...", help="Names or patterns. Default: all built-in tasks.")
+        list[str] | None, typer.Argument(metavar="TASK", help="Names or patterns. Default: all built-in tasks.")
     ] = None,
     as_list: Annotated[bool, typer.Option("--list", metavar="", help="List the built-in tasks.")] = False,
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,

@@ -33,7 +33,7 @@ def built_in(name: str, cases: int) -> Task:
 
 
 def clue_pins(clues: str) -> dict[int, str]:
-    """Each digit and each line end of the reply is one token."""
+    """The clues and the line ends, each of which is one token of the reply."""
     return {at: cell for at, cell in enumerate(sudoku.rows(clues)) if cell != "0"}
 
 

@@ -1,4 +1,4 @@
-"""Sudoku tasks from another generator's puzzles: qqwing's output, a CSV file, or grids typed by hand."""
+"""Sudoku tasks from another generator's puzzles: qqwing's output, a CSV file, or grids of nine lines."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -71,9 +71,10 @@ def _grids(source: str, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     cells, first = "", 0
     for number, line in enumerate(lines, 1):
         line = "" if line.lstrip("\ufeff \t").startswith("#") else line
-        found = _ON_ONE_LINE.search(line)
+        # Its solution may stand beside it.
+        found = max(_ON_ONE_LINE.findall(line), key=lambda one: one.count("0") + one.count("."), default="")
         is_text = not found and any(map(str.isalpha, line))
-        more = found[0] if found else "".join(re.findall(r"[0-9.]", line))
+        more = found or "".join(re.findall(r"[0-9.]", line))
         if cells and (is_text or len(more) == 81):
             break
         if is_text and _NOT_HEADING.search(line):
