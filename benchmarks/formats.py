@@ -16,13 +16,15 @@ from sfumato.api import LLM
 from sfumato.checkpoint import MINI, open_checkpoint
 from sfumato.engine.events import Draft
 from sfumato.engine.runner import Runner
-from sfumato.evals.tasks.score import held_out_trials, score
+from sfumato.evals.scores import score
+from sfumato.evals.tasks.catalogue import built_in
+from sfumato.evals.trials import Examiner
 from sfumato.model import build, slots
 from sfumato.ops.cpu import CpuOps
 from sfumato.quant import MIXES, concatenate, format_in_mix, pack, unpack
 from sfumato.text import Tokenizer
 
-TASKS = ("sudoku, 45 clues", "sudoku, 36 clues", "extraction")
+TASKS = {"sudoku-45": "Sudoku, 45 clues", "sudoku-36": "Sudoku, 36 clues", "extraction": "Extraction"}
 # The first word that a matrix's name holds gives its format; "" is in every name. The router is left alone.
 RELEASES = {
     "float32": {"": None},
@@ -88,25 +90,25 @@ def main():
     parser.add_argument("--cases", type=int, default=100, help="for each task")
     parser.add_argument("--only", nargs="+", choices=RELEASES, default=RELEASES)
     options, checkpoint = parser.parse_args(), open_checkpoint(MINI)
-    tasks = [trials for name, trials in held_out_trials(options.cases) if name in TASKS]
+    tasks = [built_in(name, options.cases) for name in TASKS]
 
     exact, states = model_in(RELEASES["float32"], checkpoint), []
-    for trial in (trial for trials in tasks for trial in trials[:10]):
-        drafts = (event for event in exact.stream(trial.messages, seed=0) if isinstance(event, Draft))
-        states += [(exact.prompt_ids(trial.messages), draft.input_ids) for draft in islice(drafts, 3)]
+    for (messages,) in (trial.arguments for task in tasks for trial in task.trials[:10]):
+        drafts = (event for event in exact.stream(messages, seed=0) if isinstance(event, Draft))
+        states += [(exact.prompt_ids(messages), draft.input_ids) for draft in islice(drafts, 3)]
     targets = torch.cat([exact.logits(*state).log_softmax(-1) for state in states])
 
     print(
         "| Weights |",
-        " | ".join(name.capitalize() for name in TASKS),
+        " | ".join(TASKS.values()),
         "| Mean steps | KL |\n|" + "---|" * (len(TASKS) + 3),
     )
     for name in options.only:
         llm = model_in(RELEASES[name], checkpoint)
-        scores = [score(llm, trials) for trials in tasks]
+        scores = [score(Examiner(llm), task) for task in tasks]
         own = torch.cat([llm.logits(*state).log_softmax(-1) for state in states])
         divergence = F.kl_div(own, targets, reduction="batchmean", log_target=True)
-        cells = [f"{one.exact:.1%}" for one in scores] + [f"{sum(one.steps for one in scores) / len(scores):.2f}"]
+        cells = [f"{one.accuracy:.1%}" for one in scores] + [f"{sum(one.steps for one in scores) / len(scores):.2f}"]
         print(f"| {name} |", " | ".join(cells), f"| {divergence:.5f} |", flush=True)
 
 

@@ -100,7 +100,7 @@ def test_a_bad_request_names_its_cause(llm, prompt, options, cause):
 @pytest.mark.parametrize(
     "options",
     [{"device": "tpu"}, {"device": "cuda:99"}, {"dtype": "int8"}, {"backend": "fast"}, {"quantize": "q3"},
-     {"context": 0}, {"context": 10**9}, {"threads": 0}, {"adapter": "x"}],
+     {"context": 0}, {"context": 10**9}, {"threads": 0}, {"adapter": 3}],
 )  # fmt: skip
 def test_a_bad_load_option_is_named(tiny, options):
     with pytest.raises(sfumato.OptionError, match=next(iter(options))):

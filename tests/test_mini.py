@@ -11,7 +11,9 @@ import torch
 
 import sfumato
 from sfumato.checkpoint import MINI, REAL_MODEL
-from sfumato.evals.tasks.score import held_out_trials, score
+from sfumato.evals.scores import score
+from sfumato.evals.tasks.catalogue import built_in
+from sfumato.evals.trials import Examiner
 
 ROOT = Path(__file__).parents[1]
 PUZZLE = "530070000600195000098000060800060003400803001700020006060000280000419005000080079"
@@ -26,11 +28,6 @@ def mini():
     return sfumato.load("mini", device="cpu")
 
 
-@pytest.fixture(scope="module")
-def trials():
-    return dict(held_out_trials(40))
-
-
 def test_it_is_small_and_runs_natively(mini):
     assert sum(path.stat().st_size for path in MINI.iterdir()) <= 10_000_000
     assert (mini.backend, mini.fallbacks) == ("cpu", [])
@@ -38,10 +35,10 @@ def test_it_is_small_and_runs_natively(mini):
 
 @pytest.mark.parametrize(
     ("task", "floor"),
-    [("sudoku, 45 clues", 0.9), ("sudoku, 36 clues", 0.8), ("extraction", 0.85), ("other", 1), ("later turns", 0.85)],
+    [("sudoku-45", 0.9), ("sudoku-36", 0.8), ("extraction", 0.85), ("other", 1), ("later-turns", 0.85)],
 )
-def test_held_out_scores(mini, trials, task, floor):
-    assert score(mini, trials[task]).exact >= floor
+def test_held_out_scores(mini, task, floor):
+    assert score(Examiner(mini), built_in(task, 40)).accuracy >= floor
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from sfumato.engine.runner import Runner
 from sfumato.engine.scheduler import Scheduler
 from sfumato.engine.work import Held, Hold, Program
 from sfumato.errors import CheckpointError, FallbackWarning, OptionError, PromptError
-from sfumato.model import Progress, load_model
+from sfumato.model import Progress, adapt, load_model
 from sfumato.tasks.decide import Decisions, decide
 from sfumato.tasks.desk import Desk, Messages
 from sfumato.tasks.edit import edit
@@ -39,15 +39,13 @@ def load(
     device: str | None = None,
     dtype: str | None = None,
     backend: str | None = None,
-    adapter: None = None,
+    adapter: str | os.PathLike[str] | None = None,
     context: int | None = None,
     threads: int | None = None,
     quantize: str | None = None,
 ) -> "LLM":
     """Load a folder, a GGUF file, a repository or `mini`, on the fastest back end that works. See docs/api.md."""
-    if adapter is not None:
-        raise OptionError("adapters cannot be loaded yet")
-    return load_with(Loader(model, device, dtype, backend, context, threads, quantize))
+    return load_with(Loader(model, device, dtype, backend, context, threads, quantize, adapter))
 
 
 def load_with(
@@ -64,7 +62,10 @@ def load_with(
         message = f"there is memory for a context of only {plan.context:,} tokens, not {wanted:,}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
     tokenizer = _tokenizer_of(checkpoint)
-    runner = Runner(load_model(checkpoint, ops, loader.recipe, plan.hosted, progress), plan.context, slots=loader.slots)
+    model = load_model(checkpoint, ops, loader.recipe, plan.hosted, progress)
+    if loader.adapter:
+        adapt(model, loader.adapter)
+    runner = Runner(model, plan.context, slots=loader.slots)
     return LLM(runner, tokenizer, checkpoint.sampler, checkpoint.stop_ids)
 
 

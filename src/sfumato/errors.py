@@ -21,6 +21,10 @@ class ContextError(PromptError):
     """A prompt does not fit in the context."""
 
 
+class DataError(SfumatoError, ValueError):
+    """A file of examples cannot be read, or one of its rows is malformed."""
+
+
 class NumericalError(SfumatoError):
     """The model produced NaN or infinity."""
 

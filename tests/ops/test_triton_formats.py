@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sfumato.ops import Ops, Routes
-from sfumato.quant import FORMATS, Blocks, Mixed, concatenate, moved, pack, unpack
+from sfumato.quant import FORMATS, Adapted, Blocks, Mixed, concatenate, moved, pack, unpack
 
 pytest.importorskip("triton")
 from sfumato.ops.triton import layout
@@ -122,3 +122,21 @@ def test_the_head_and_self_conditioning(triton_ops, format):
 def test_float16_blocks_become_the_dtype(triton_ops):
     ops, values = triton_ops(torch.bfloat16), torch.randn(4, 64).half()
     assert torch.equal(ready(ops, Blocks.viewing(values)).cpu(), values.bfloat16())
+
+
+@pytest.mark.parametrize("format", ["q4_0", "fp8"])
+def test_an_adapter_beside_packed_weights(triton_ops, format):
+    ops, generator = triton_ops(torch.float32), torch.Generator().manual_seed(0)
+
+    def adapted(rows, width):
+        base, down, up = (
+            torch.randn(shape, generator=generator) / 8 for shape in ((rows, width), (2, width), (rows, 2))
+        )
+        base = pack(base, format)
+        return Adapted(ready(ops, base), down.to(ops.device), up.to(ops.device)), unpack(
+            base, torch.float32
+        ) + up @ down
+
+    (gate_up, down), merged = zip(adapted(128, 64), adapted(64, 64), strict=True)
+    x = torch.randn(3, 64, generator=generator)
+    assert error(ops.mlp(x.to(ops.device), gate_up, down), Ops(x.device, x.dtype, 1e-6).mlp(x, *merged)) < 2e-3

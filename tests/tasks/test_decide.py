@@ -67,8 +67,8 @@ def test_questions_beyond_a_canvas_take_more_passes_and_a_call_is_repeatable(llm
     ("asked", "cause"),
     [
         ({}, "questions"), ([], "questions"), ({"a": 1}, "questions.a"), ({"a": {"type": "box"}}, "questions.a.type"),
-        ({"a": {"type": "choice"}}, "a.criteria"), ({"a": {"type": "choice", "criteria": ["x"]}}, "2 to 255"),
-        ({"a": {"type": "score", "criteria": ["x"] * 11}}, "2 to 10"),
+        ({"a": {"type": "choice"}}, "a.criteria"), ({"a": {"type": "choice", "criteria": []}}, "1 to 255"),
+        ({"a": {"type": "score", "criteria": ["x"] * 11}}, "1 to 10"),
         ({"a": {"type": "noul", "criteria": 1}}, "criteria"),
         ({"a": {"type": "choice", "criteria": list(map(str, range(27)))}}, "26 choices"),
     ],

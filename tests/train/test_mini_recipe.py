@@ -77,7 +77,7 @@ def test_examples_fit_and_end_their_turn(tokenizer, bucket):
     assert 0.9 * bucket.length < max(example.least_length(CONFIG.canvas) for example in examples) <= bucket.length
     for example in examples:
         assert tokenizer.decode(example.prompt).endswith("<turn|>\n<|turn>model\n")
-        assert example.reply.index(106) == len(example.reply) - 1
+        assert not any(example.reply[example.reply.index(106) + 1 :])  # only decisions pad their canvas
 
 
 def test_a_batch_depends_on_its_step_alone():

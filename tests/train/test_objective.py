@@ -38,7 +38,7 @@ def batch(model):
 def test_the_loss_is_made_of_the_inference_paths_logits(tiny, model, batch):
     llm = sfumato.load(tiny, device="cpu", backend="reference")
     _, encoded = encode(model, batch.tokens)
-    expected = self_conditioning(model, batch, encoded)
+    expected = F.pad(self_conditioning(model, batch.first(4), encoded), (0, 0, 0, 32))
     ours = model.logits(denoise(model, batch.noisy, expected, batch.starts, encoded)).unflatten(0, (8, -1))
     canvas_losses = losses(model, batch, Objective()).canvas
     assert not expected.requires_grad
@@ -88,7 +88,7 @@ def test_bfloat16_products_give_nearly_the_same_gradient(tiny, model, batch):
 def test_canvases_count_from_the_reply_and_are_filled(model):
     example = Example([9, 9, 9], list(range(10, 20)))
     batch = collate([example] * 400, 24, model.config, Objective(response_only=True), np.random.default_rng(0))
-    assert batch.tokens[0].tolist() == [9, 9, 9, *range(10, 20), *[1] * 6, *[0] * 5]
+    assert batch.tokens[0].tolist() == [9, 9, 9, *range(10, 20), *[1] * 11]
     assert np.flatnonzero(batch.scored[0]).tolist() == list(range(2, 18))
     canvases = {(start, *clean) for start, clean in zip(batch.starts, batch.clean, strict=True)}
     assert canvases == {(3, *range(10, 18)), (11, 18, 19, *[1] * 6)}

@@ -58,16 +58,19 @@ def list_tensors(folder: Path) -> dict[str, Entry]:
     """Every tensor but the vision tower's. Every shard is checked to be present and whole."""
     entries: dict[str, Entry] = {}
     for shard in shard_names(folder):
-        with opened(path := folder / shard) as file:
-            size = path.stat().st_size
-            listed = parse_header(file.read(header_length(file.read(8), size)), size, path)
-        for entry in listed:
+        for entry in list_shard(folder / shard):
             if entry.name in entries:
                 raise CheckpointError(f"{entry.name} is in both {entries[entry.name].path} and {shard}")
             entries[entry.name] = entry
         if len(entries) > MAX_TENSORS:
             raise CheckpointError(f"{folder} has more than {MAX_TENSORS:,} tensors")
     return entries
+
+
+def list_shard(path: Path) -> list[Entry]:
+    with opened(path) as file:
+        size = path.stat().st_size
+        return parse_header(file.read(header_length(file.read(8), size)), size, path)
 
 
 def header_length(first_eight: bytes, size: int) -> int:

@@ -1,37 +1,59 @@
 """Write files whole or not at all, and Hugging Face folders that both sfumato and transformers load."""
 
 import json
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from sfumato.checkpoint.settings import config_to_json, sampler_to_json
+from sfumato.checkpoint.shards import FLOATS, SINGLE
 from sfumato.config import ModelConfig, SamplerConfig
 from sfumato.errors import CheckpointError
 
 
+class Deferred(NamedTuple):
+    """A tensor that is fetched only as it is written, since all of them together may not fit in memory."""
+
+    shape: tuple[int, ...]
+    fetch: Callable[[], Tensor]
+
+
+Tensors = Mapping[str, Tensor | Deferred]
+
+
 def write_checkpoint(
-    folder: Path, config: ModelConfig, sampler: SamplerConfig, tensors: dict[str, Tensor], dtype: torch.dtype
+    folder: Path, config: ModelConfig, sampler: SamplerConfig, tensors: Tensors, dtype: torch.dtype
 ) -> None:
     """Each file is replaced whole or not at all. The tokenizer is the caller's to add."""
     settings = config_to_json(config, str(dtype).removeprefix("torch."))
-    tensors = tensors | _blind_vision_tower(config.hidden, settings["vision_config"]["hidden_size"])
-    stored = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in tensors.items()}
-    files = {
-        "model.safetensors": save(stored, {"format": "pt"}),
-        "generation_config.json": json.dumps(sampler_to_json(sampler), indent=2).encode() + b"\n",
-        "config.json": json.dumps(settings, indent=2).encode() + b"\n",
-    }
-    for name, content in files.items():
-        write_whole(folder / name, content)
+    tower = _blind_vision_tower(config.hidden, settings["vision_config"]["hidden_size"])
+    write_tensors(folder / SINGLE, {**tensors, **tower}, {"format": "pt"}, dtype)
+    for name, content in (("generation_config.json", sampler_to_json(sampler)), ("config.json", settings)):
+        write_whole(folder / name, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str], dtype: torch.dtype) -> None:
+    """A safetensors file, one tensor at a time and in their order. The library would want them all at once."""
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    spelling, end = next(name for name, kind in FLOATS.items() if kind == dtype), 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        header[name] = {"dtype": spelling, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 64 + 56)  # the values then begin on a cache line
+    with replacing(path) as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for tensor in tensors.values():
+            values = tensor.fetch() if isinstance(tensor, Deferred) else tensor
+            file.write(values.detach().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -12,10 +12,12 @@ from typing import Annotated, Any
 import typer
 
 import sfumato
+from sfumato.cli.analyze import analyze
 from sfumato.cli.bench import bench
 from sfumato.cli.chat import chat
 from sfumato.cli.decide import decide
 from sfumato.cli.doctor import doctor
+from sfumato.cli.eval import evaluate
 from sfumato.cli.pull import pull
 from sfumato.cli.quantize import quantize
 from sfumato.cli.rewrite import edit, fill
@@ -23,6 +25,7 @@ from sfumato.cli.run import run
 from sfumato.cli.serve import serve
 from sfumato.cli.signals import INTERRUPTED
 from sfumato.cli.terminal import complain, show_warning
+from sfumato.cli.train import train
 from sfumato.errors import SfumatoError
 
 # Older versions of typer take this class from click and newer ones keep it private, but in both it is this base.
@@ -35,9 +38,12 @@ app.command()(fill)
 app.command()(edit)
 app.command()(decide)
 app.command()(serve)
+app.command()(train)
 app.command()(pull)
 app.command()(quantize)
 app.command()(doctor)
+app.command("eval")(evaluate)
+app.command()(analyze)
 app.command()(bench)
 
 

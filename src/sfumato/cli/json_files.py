@@ -40,10 +40,11 @@ def read_questions(path: Path) -> tuple[dict[str, Any], Any]:
     from sfumato.tasks.questions import read_questions
 
     with _errors_named(path):
-        inner = expect(data, dict, "questions").get("questions")
+        fields = expect(data, dict, "questions")
+        inner = fields.get("questions")
         # One of the questions may itself be called "questions".
         if isinstance(inner, list) or (isinstance(inner, dict) and not isinstance(inner.get("type"), str)):
-            data, state = inner, data.get("state")
+            data, state = inner, fields.get("state")
         read_questions(data)
     return data, state
 

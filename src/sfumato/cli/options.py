@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sfumato.checkpoint import Checkpoint
     from sfumato.engine.memory import Plan
 
-_BIG_MODEL = 200_000_000  # weights; a smaller one loads before a meter could be read
+BIG_MODEL = 200_000_000  # weights; a smaller one loads before a meter could be read
 
 _model = functools.partial(typer.Option, rich_help_panel="Model")
 _reply = functools.partial(typer.Option, rich_help_panel="Reply")
@@ -38,6 +38,7 @@ Backend = Annotated[str | None, _model(metavar="NAME", help="reference, cpu or t
 Context = Annotated[int | None, _model(metavar="N", help="Tokens of prompt and reply. Default: all that fit.")]
 Threads = Annotated[int | None, _model(metavar="N", help="CPU threads.")]
 Quantize = Annotated[str | None, _model(metavar="NAME", help="Pack the weights while loading, as in q4_0 or q8_0.")]
+Adapter = Annotated[str | None, _model(metavar="DIR", help="A LoRA adapter, from `sfumato train`, TRL or NeMo.")]
 System = Annotated[str | None, _reply(metavar="TEXT", help="A system message.")]
 
 
@@ -52,13 +53,14 @@ class ModelOptions:
     context: Context = None
     threads: Threads = None
     quantize: Quantize = None
+    adapter: Adapter = None
 
     def load(self, slots: int = 1) -> "LLM":
         """The cache gets room for `slots` long requests at once."""
         from sfumato.api import load_with
         from sfumato.engine.loader import Loader
 
-        with closing(Meter("loading", _BIG_MODEL)) as meter:
+        with closing(Meter("loading", BIG_MODEL)) as meter:
             return load_with(Loader(**dataclasses.asdict(self), slots=slots), _announce, meter)
 
 

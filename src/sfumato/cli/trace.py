@@ -52,7 +52,10 @@ class Trace:
         self._write({**header, "backend": llm.backend, "prompt_ids": prompt_ids, "mode": mode or "diffusion"})
 
     def add(self, event: "Event") -> None:
-        self._write({"event": type(event).__name__.lower(), **as_data(event, self._llm)})
+        record = {"event": type(event).__name__.lower(), **as_data(event, self._llm)}
+        if record["event"] == "commit":  # so that a reader can label positions without the tokenizer
+            record["tokens"] = [self._llm.detokenize([token]) for token in record["token_ids"]]
+        self._write(record)
 
     def _write(self, record: dict[str, Any]) -> None:
         with self._errors_named():

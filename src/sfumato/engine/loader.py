@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from sfumato.checkpoint import Checkpoint, find, is_mini, open_checkpoint
+from sfumato.checkpoint.adapter import read_adapter
 from sfumato.config import ModelConfig, check_integer
 from sfumato.engine.memory import Footprint, Plan, plan
 from sfumato.engine.rounds import MOST_RUNNING
 from sfumato.errors import OptionError
-from sfumato.model import check_tensors
+from sfumato.model import check_adapter, check_tensors
 from sfumato.ops import BACKENDS, Ops, choose_device, choose_dtype, choose_ops
 from sfumato.quant import recipe_named
 
@@ -27,6 +29,7 @@ class Loader:
         context: int | None = None,
         threads: int | None = None,
         quantize: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         slots: int = 1,
     ) -> None:
         if backend is not None and backend not in BACKENDS:
@@ -36,6 +39,7 @@ class Loader:
         self.device, self._dtype = choose_device(device, backend), dtype
         self._device_is_free = device is None and backend != "triton"
         choose_dtype(dtype, torch.device("cpu"))
+        self.adapter = None if adapter is None else read_adapter(adapter)
         if threads is not None:
             torch.set_num_threads(check_integer("threads", threads, 1, 1024))
 
@@ -49,10 +53,14 @@ class Loader:
         if is_mini(checkpoint.path) and self._device_is_free:
             self.device = torch.device("cpu")  # it answers there before a GPU has woken up
         check_tensors(checkpoint)
+        if self.adapter:
+            check_adapter(self.adapter, checkpoint.config)
         return checkpoint
 
     def footprint(self, checkpoint: Checkpoint) -> Footprint:
-        return Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
+        base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
+        # Twice its values, for the zeros between the changes to stacked matrices.
+        return replace(base, rest=base.rest + (2 * self.adapter.values * self.dtype.itemsize if self.adapter else 0))
 
     def estimate(self, config: ModelConfig, packed_bytes: int | None) -> Footprint:
         """For a model that has not been downloaded."""
@@ -72,4 +80,6 @@ class Loader:
         return ops, self.plan(config, footprint, ops)
 
     def _approve(self, config: ModelConfig, packed_bytes: int | None) -> None:
+        if self.adapter:
+            check_adapter(self.adapter, config)
         self.plan(config, self.estimate(config, packed_bytes))

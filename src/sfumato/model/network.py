@@ -99,10 +99,15 @@ class Model(nn.Module):
         self.conditioning_gate_up: Weight = _parameter(2 * config.mlp_width, config.hidden)
         self.conditioning_down: Weight = _parameter(config.hidden, config.mlp_width)
         self.layers = nn.ModuleList(Layer(config, attention) for attention in config.layers)
+        self.encoder_layers: nn.ModuleList | None = None  # an adapter may change the two passes differently
         self.final_gain = _parameter(config.hidden)
         # Rounded to the weights' type, as in training: 53.0 in bfloat16, not 53.066.
         self.embedding_scale = torch.tensor(config.hidden**0.5, device="cpu").to(ops.dtype).item()
         self.frequencies = {kind: _frequencies(kind).to(ops.device) for kind in set(config.layers)}
+
+    def get_weight(self, name: str) -> Weight:
+        path, _, name = name.rpartition(".")
+        return getattr(self.get_submodule(path), name)
 
     def set_weight(self, name: str, weight: Weight) -> None:
         """Frozen. A packed weight is not a parameter, so the old one has to go first."""
@@ -117,7 +122,7 @@ class Model(nn.Module):
 
     def prefill(self, ids: Tensor, starts: Tensor, past: Sequence[PagedPast]) -> None:
         """As `encode`, for the keys and values alone. So the last layer need go no further than to store its own."""
-        turns, last = self._turns(ids, starts), self._layers[-1]
+        turns, last = self._turns(ids, starts), self.stack(causal=True)[-1]
         normed = self._stack(self._embed(ids), turns, past[:-1], causal=True)
         self.ops.store(self.ops.linear(normed, last.qkv), last.heads(turns), past[-1].pages)
 
@@ -134,6 +139,9 @@ class Model(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.embedding, self.config.soft_cap)
 
+    def stack(self, causal: bool) -> list[Layer]:
+        return [layer for layer in (causal and self.encoder_layers) or self.layers if isinstance(layer, Layer)]
+
     def _embed(self, ids: Tensor) -> Tensor:
         return self.ops.embed(ids.flatten(), self.embedding) * self.embedding_scale
 
@@ -144,16 +152,13 @@ class Model(nn.Module):
 
     def _stack(self, x: Tensor, turns: Turns, past: Sequence[Past], causal: bool) -> Operand:
         """Runs as many layers as have a past, and gives the stream normed for whatever reads it next."""
-        first, *readers = (Reader(layer.attention_in, layer.qkv) for layer in self._layers)
+        layers = self.stack(causal)
+        first, *readers = (Reader(layer.attention_in, layer.qkv) for layer in layers)
         readers.append(Reader(self.final_gain, self.embedding))
         normed = self.ops.norm(x, first)
-        for layer, own_past, after in zip(self._layers, past, readers, strict=False):
+        for layer, own_past, after in zip(layers, past, readers, strict=False):
             x, normed = layer(self.ops, x, normed, turns, own_past, causal, after)
         return normed
-
-    @property
-    def _layers(self) -> list[Layer]:
-        return [layer for layer in self.layers if isinstance(layer, Layer)]
 
 
 def _plain(hidden: Operand) -> Tensor:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sfumato.ops.types import NOT_FINITE, Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
-from sfumato.quant import Mixed, Role, Weight, unpack
+from sfumato.quant import Adapted, Mixed, Role, Weight, unpack
 
 First = TypeVar("First")
 Second = TypeVar("Second")
@@ -51,6 +51,8 @@ class Ops:
         if isinstance(weight, Mixed):
             return torch.cat([self.linear(x, part) for part in weight.parts], dim=-1)
         x = self._plain(x)
+        if isinstance(weight, Adapted):
+            return self.linear(x, weight.base).addmm_(F.linear(x, weight.down), weight.up.T)
         if isinstance(weight, Tensor):
             return F.linear(x, weight)
         return torch.cat([F.linear(x, unpack(weight, x.dtype, rows)) for rows in _slices(weight)], dim=-1)

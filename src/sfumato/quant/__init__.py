@@ -1,5 +1,6 @@
 """Weights that stay packed in memory, and the block formats they are packed in."""
 
+from sfumato.quant.adapted import Adapted
 from sfumato.quant.decode import FP8
 from sfumato.quant.formats import FORMATS, bytes_a_value
 from sfumato.quant.memory import CACHE_LINE, allocate
@@ -27,6 +28,7 @@ __all__ = [
     "FP8_MAX",
     "MIXES",
     "RECIPES",
+    "Adapted",
     "Blocks",
     "Index",
     "Mixed",

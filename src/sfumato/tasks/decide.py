@@ -85,7 +85,7 @@ def _answer(question: Question, odds: list[float]) -> dict[str, Any]:
     if question.kind == "noul":
         return {"type": "noul", "noul": odds[0]}
     probabilities = dict(zip(question.options, odds, strict=True))
-    confidence = max(0.0, 1 + sum(p * math.log(p) for p in odds if p) / math.log(len(odds)))
+    confidence = max(0.0, 1 + sum(p * math.log(p) for p in odds if p) / math.log(max(2, len(odds))))
     if question.kind == "choice":
         chosen: dict[str, Any] = {"choice": max(probabilities, key=probabilities.__getitem__)}
     else:

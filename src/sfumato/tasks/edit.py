@@ -107,8 +107,8 @@ def _inside(written: str, fence: str) -> tuple[str, bool]:
 def _with_line_ends(new: str, region: str, end: str) -> str:
     """A line that did not change keeps its own end, and the last has one only if it had one before."""
     old, lines = _LINE.findall(region), [line.removesuffix("\n") + end for line in _LINE.findall(new)]
-    bare = ([line.rstrip("\r\n") for line in side] for side in (old, lines))
-    for first, at, count in SequenceMatcher(None, *bare).get_matching_blocks():
+    was, now = ([line.rstrip("\r\n") for line in side] for side in (old, lines))
+    for first, at, count in SequenceMatcher(None, was, now).get_matching_blocks():
         lines[at : at + count] = [line if line[-1] in "\r\n" else line + end for line in old[first : first + count]]
     text = "".join(lines)
     return text if region.endswith(("\r", "\n")) else re.sub(r"(\r\n?|\n)\Z", "", text)

@@ -80,8 +80,8 @@ def _question(fields: object, where: str) -> Question:
 
 
 def _sized(options: dict[str, Any], most: int, where: str) -> dict[str, Any]:
-    if not 2 <= len(options) <= most:
-        raise PromptError(f"{where} must hold 2 to {most} entries, not {len(options):,}")
+    if not 1 <= len(options) <= most:
+        raise PromptError(f"{where} must hold 1 to {most} entries, not {len(options):,}")
     return options
 
 

@@ -33,7 +33,7 @@ def line_end(before: str, after: str) -> str:
 def fitted(desk: Desk, passage: Passage, others: Sequence[str] = (), reserved: int = 0) -> Passage:
     """With the nearest text that fits. `reserved` is for a passage and a reply that need more than a canvas each."""
     fixed = len(desk.tokenizer.encode(OTHERS + AFTER + BEFORE + EDIT)) + 2 * desk.config.canvas + reserved
-    budget, shown = max(0, min(MOST_TOKENS, desk.context * 3 // 4 - fixed)), []
+    budget, shown = max(0, min(MOST_TOKENS, desk.context * 3 // 4 - fixed)), list[str]()
     spare = budget // 4
     for other in map(with_line_feeds, reversed(others)):
         if (

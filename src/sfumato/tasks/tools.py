@@ -24,7 +24,8 @@ def read_calling(
         return calling, None, []
     from sfumato.denoise.grammar import call_to, read_schema
 
-    schemas, notes = {}, []
+    schemas: dict[str, Any] = {}
+    notes = []
     for name in names:
         function, schemas[name] = functions[name], {}
         if function.get("strict") or calling == "required":

@@ -34,19 +34,37 @@ def prompt_ids(
     100 levels deep.
     """
     declarations = "".join(declaration(*tool) for tool in objects(plain(tools, "tools"), "tools"))
-    ids = []
-    for run in _SIGN.split("".join(_conversation(_with_note(read_turns(messages), note), think, declarations))):
-        if marker := MARKER_OF_SIGN.get(run):
-            ids.append(tokenizer.marker(marker.value))
-        elif run:
-            ids += tokenizer.encode(run)
-    return ids
+    return _ids(tokenizer, "".join(_conversation(_with_note(read_turns(messages), note), think, declarations)))
+
+
+def exchange_ids(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    response: Mapping[str, Any],
+    tools: Sequence[Mapping[str, Any]] | None = None,
+) -> tuple[list[int], list[int]]:
+    """For training: a prompt, and what the model should write after it. A response with a thought turns thinking on."""
+    *earlier, turn = read_turns([*messages, response])
+    opening = "" if earlier[-1].results else _OPEN_THOUGHT  # after a tool's result the prompt has opened it
+    thought = f"{opening}{turn.thought}\n{Marker.CHANNEL_END.sign}" if turn.thought else ""
+    reply = thought + "".join(_model_turn(turn, next_role=None)).removesuffix("\n")
+    return prompt_ids(tokenizer, messages, bool(thought), tools), _ids(tokenizer, reply)
 
 
 def empty_thought(tokenizer: Tokenizer) -> list[int]:
     """How the released model opens a reply when it is not to think."""
     opens, closes = (tokenizer.marker(marker.value) for marker in (Marker.CHANNEL, Marker.CHANNEL_END))
     return [opens, *tokenizer.encode(THOUGHT_LABEL), closes]
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids = []
+    for run in _SIGN.split(text):
+        if marker := MARKER_OF_SIGN.get(run):
+            ids.append(tokenizer.marker(marker.value))
+        elif run:
+            ids += tokenizer.encode(run)
+    return ids
 
 
 def _with_note(turns: list[Turn], note: str) -> list[Turn]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from sfumato.config import ModelConfig
 from sfumato.errors import OptionError
 
 Array = TypeVar("Array")
-_EOS = 1
+EOS = 1
 _MARGIN = 1e-4  # keeps the noise level off 0 and 1
 
 
@@ -21,9 +21,12 @@ class Objective:
 
     causal_weight: float = 1.0  # of the encoder's next-token loss
     response_only: bool = False  # leave the prompt out of that loss
+    scored_fill: bool = True  # and whether it goes on past the reply, to the end of its last canvas
     balance_weight: float = 0.0  # of the loss that spreads tokens over the experts
     heavy_noise: float = 0.0  # the share of examples whose noise level is drawn from the top quarter only
     shifted: float = 0.0  # the share whose canvas starts at any token of the reply, as a verified draft does
+    rollout_steps: int = 0  # if any, the self-conditioned rows take their input from a sampler's run of at most so many
+    keep_failures: bool = False  # also from a run that went wrong, which teaches the model to mend its own errors
 
 
 class Example(NamedTuple):
@@ -46,9 +49,14 @@ class Batch(NamedTuple, Generic[Array]):
     clean: Array  # [B, C]
     noisy: Array  # [B, C]
     tasks: Array  # [B]
+    free: Array  # bool [B, C]: not pinned
+    seeds: Array  # [B]: for a run of the sampler
+
+    def first(self, rows: int) -> "Batch[Array]":
+        return Batch(*(part[:rows] for part in self))  # type: ignore[index]
 
 
-HostBatch = Batch[NDArray[np.generic]]
+HostBatch = Batch[NDArray[Any]]
 
 
 def conditioned(rows: int) -> int:
@@ -63,7 +71,7 @@ def collate(
     rows, canvas = len(examples), config.canvas
     if rows < 2:
         raise OptionError("a batch needs two examples or more, since half of it is self-conditioned")
-    tokens, scored = np.full((rows, length + canvas), _EOS), np.zeros((rows, length), bool)
+    tokens, scored = np.full((rows, length + canvas), EOS), np.zeros((rows, length), bool)
     starts, tasks = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
     free = np.ones(tokens.shape, bool)
     for row, example in zip(rng.permutation(rows), examples, strict=True):
@@ -71,7 +79,8 @@ def collate(
             raise OptionError(f"an example needs a prompt and a reply whose last canvas starts within {length} tokens")
         first, end = len(example.prompt), example.least_length(canvas) + canvas
         tokens[row, : first + len(example.reply)] = [*example.prompt, *example.reply]
-        scored[row, first - 1 if objective.response_only else 0 : min(end, length) - 1] = True
+        scored_end = end if objective.scored_fill else first + len(example.reply)
+        scored[row, first - 1 if objective.response_only else 0 : min(scored_end, length) - 1] = True
         starts[row], tasks[row] = first + canvas * rng.integers((end - first) // canvas), example.task
         if objective.shifted and not example.pinned and rng.random() < objective.shifted:
             starts[row] = rng.integers(first, min(length + 1, first + len(example.reply)))
@@ -82,4 +91,4 @@ def collate(
     level = rng.uniform(np.where(rng.random(rows) < objective.heavy_noise, 0.75, _MARGIN), 1 - _MARGIN)
     noised = free & (rng.random(clean.shape) < level[:, None])
     noisy = np.where(noised, rng.integers(config.vocab, size=clean.shape), clean)
-    return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks)
+    return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks, free, rng.integers(2**62, size=rows))

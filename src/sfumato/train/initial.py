@@ -1,5 +1,7 @@
 """The weights that training from scratch starts with."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ _GAINS = {"attention_out": 0.3, "merged_out": 0.3, "final_gain": 0.3}
 _SPREADS = {"conditioning_down": 0.2}
 
 
-def new_model(config: ModelConfig, ops: TrainingOps, seed: int) -> Model:
+def initial_weights(seed: int) -> Callable[[Slot], Tensor]:
     generator = torch.Generator().manual_seed(seed)
 
     def draw(slot: Slot) -> Tensor:
@@ -24,9 +26,13 @@ def new_model(config: ModelConfig, ops: TrainingOps, seed: int) -> Model:
         spread = 0.5 if name == "router" else _SPREADS.get(name, 1.0) * width**-0.5  # the router scales its own scores
         return torch.randn(slot.shape, generator=generator) * spread
 
+    return draw
+
+
+def new_model(config: ModelConfig, ops: TrainingOps, seed: int) -> Model:
     # The layer scalars stay at 1. The final norm all but cancels the last one, so Adam would follow the faint gradient
     # that is left down to zero and through it, which flips the sign of every logit.
-    model = build(config, ops, draw, {})
+    model = build(config, ops, initial_weights(seed), {})
     for name, weight in model.named_parameters():
         weight.requires_grad_(not name.endswith("_scalar"))
     return model

@@ -1,5 +1,6 @@
 """DiffusionGemma's loss: denoise one canvas of each reply, and predict the next token in the encoder."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from sfumato.model import Model
 from sfumato.train.batch import Batch, Objective, conditioned
-from sfumato.train.ops import TrainingOps
-from sfumato.train.past import CanvasPast, EncoderPast, canvas_mask, causal_mask
+from sfumato.train.ops import training
+from sfumato.train.past import EncoderPast, canvas_pasts, encoder_pasts
+from sfumato.train.rollout import visit
 
 
 class Losses(NamedTuple):
@@ -16,52 +18,60 @@ class Losses(NamedTuple):
     canvas: Tensor  # [B]
     causal: Tensor
     imbalance: Tensor
+    right: Tensor  # how many of the sampler's own runs succeeded
 
 
-def losses(model: Model, batch: Batch[Tensor], objective: Objective) -> Losses:
-    ops, cap = _ops(model), model.config.soft_cap
+class Share(NamedTuple):
+    """Where some rows stand in a step's whole batch. The totals of all its parts add up to the batch's."""
+
+    rows: int
+    scored: Tensor | int  # positions in the causal loss
+    conditioned: int  # of this part's first rows
+    anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
+
+
+def losses(model: Model, batch: Batch[Tensor], objective: Objective, share: Share | None = None) -> Losses:
+    ops, cap = training(model.ops), model.config.soft_cap
+    share = share or Share(len(batch.noisy), batch.scored.sum().clamp(min=1), conditioned(len(batch.noisy)))
     hidden, encoded = encode(model, batch.tokens)
     surprise = ops.surprise(hidden, batch.tokens.roll(-1, 1), model.embedding, cap)
-    causal = (surprise * batch.scored.flatten()).sum() / batch.scored.sum().clamp(min=1)
+    causal = (surprise * batch.scored.flatten()).sum() / share.scored
 
-    expected = self_conditioning(model, batch, encoded)
-    ops.imbalances.clear()  # only the canvas's rows count: many of the encoder's are padding
-    hidden = denoise(model, batch.noisy, expected, batch.starts, encoded)
+    first, noisy, right = batch.first(share.conditioned), batch.noisy, causal.new_zeros(())
+    expected = torch.zeros(noisy.numel(), model.config.hidden, device=noisy.device)
+    if share.conditioned and objective.rollout_steps:
+        visited = visit(model, first, encoded, objective, share.anywhere)
+        noisy, right = torch.cat([visited.noisy, noisy[share.conditioned :]]), visited.right.sum()
+        expected[: len(visited.expected)] = visited.expected
+    elif share.conditioned:
+        expected[: first.noisy.numel()] = self_conditioning(model, first, encoded)
+
+    with ops.imbalances() as imbalances:  # only the canvas's rows count: many of the encoder's are padding
+        hidden = denoise(model, noisy, expected, batch.starts, encoded)
     canvas = ops.surprise(hidden, batch.clean, model.embedding, cap).view_as(batch.clean).mean(1)
-    imbalance = torch.stack(ops.imbalances).mean()
-    ops.imbalances.clear()
-    total = canvas.mean() + objective.causal_weight * causal + objective.balance_weight * imbalance
-    return Losses(total, canvas, causal, imbalance)
+    imbalance = torch.stack(imbalances).mean()
+    own = (canvas.sum() + objective.balance_weight * imbalance * len(canvas)) / share.rows
+    return Losses(own + objective.causal_weight * causal, canvas, causal, imbalance, right)
 
 
 def encode(model: Model, tokens: Tensor) -> tuple[Tensor, list[EncoderPast]]:
-    layers = model.config.layers
-    masks = {kind: causal_mask(tokens, kind.window, _ops(model).compute) for kind in dict.fromkeys(layers)}
-    past = [EncoderPast(len(tokens), masks[kind]) for kind in layers]
+    past = encoder_pasts(model, tokens)
     return model.encode(tokens, tokens.new_zeros(len(tokens)), past), past
 
 
 def denoise(model: Model, noisy: Tensor, expected: Tensor | None, starts: Tensor, encoded: list[EncoderPast]) -> Tensor:
     """No self-conditioning is a zero vector, as in the sampler's first step, and not the mean of all embeddings."""
-    layers, sizes = model.config.layers, (encoded[0].keys.shape[1], noisy.shape[1])
-    masks = {kind: canvas_mask(starts, *sizes, kind.window, _ops(model).compute) for kind in dict.fromkeys(layers)}
     if expected is None:
         expected = torch.zeros(noisy.numel(), model.config.hidden, device=noisy.device)
-    past = [CanvasPast(encoder, masks[kind]) for encoder, kind in zip(encoded, layers, strict=True)]
-    return model.denoise(noisy, expected, starts, past)
+    return model.denoise(noisy, expected, starts, canvas_pasts(model, starts, encoded))
 
 
 def self_conditioning(model: Model, batch: Batch[Tensor], encoded: list[EncoderPast]) -> Tensor:
-    """[R, H]: a first pass's mean embedding for the conditioned rows, zeros for the rest. No gradient flows back."""
-    rows = conditioned(len(batch.noisy))
+    """[R, H]: the mean embedding under a first pass's prediction. No gradient flows back."""
+    ops = training(model.ops)
     # Compiled ops would compile a second time for no_grad, so they record a graph that is then dropped.
-    with torch.set_grad_enabled(_ops(model).compiled):
-        hidden = denoise(model, batch.noisy[:rows], None, batch.starts[:rows], encoded).detach()
+    with torch.set_grad_enabled(ops.compiled):
+        hidden = denoise(model, batch.noisy, None, batch.starts, encoded).detach()
     with torch.no_grad():
-        expected = model.ops.expect(model.logits(hidden).softmax(-1), model.embedding)
-    return torch.cat([expected, expected.new_zeros(batch.noisy.numel() - len(expected), expected.shape[1])])
-
-
-def _ops(model: Model) -> TrainingOps:
-    assert isinstance(model.ops, TrainingOps)
-    return model.ops
+        parts = hidden.split(ops.head_rows(model.config.vocab))
+        return torch.cat([ops.expect(model.logits(part).softmax(-1), model.embedding) for part in parts])

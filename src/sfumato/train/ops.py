@@ -1,38 +1,57 @@
-"""The reference ops, rearranged for training a small model: fixed shapes, no host reads, and mixed precision.
+"""The reference ops, rearranged for training: mixed precision, and for a small model fixed shapes and no host reads.
 
-Weights and the residual stream are float32; products run in `compute`. The casts are written out instead of left to
-autocast, so they are the same on every device.
+Trained weights and the residual stream are float32; products run in `compute`. The casts are written out instead of
+left to autocast, so they are the same on every device.
 
 It is the ops that are compiled, not the layers. With the row count left open, one compilation of each serves every
 layer, both passes and every batch shape.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from sfumato.ops import Heads, Operand, Ops, Reader, Routes
+from sfumato.ops.cpu import Interleaved, extension
 from sfumato.ops.reference import gated, split_heads
-from sfumato.quant import Role, Weight, unpack
+from sfumato.quant import Adapted, Blocks, Mixed, Role, Weight, unpack
+from sfumato.train.frozen import frozen_linear
 
 Result = TypeVar("Result")
+_FEW_EXPERTS = 16
+_LOGITS = 1 << 26  # held at a time: one canvas of the released model's
 
 
 class TrainingOps(Ops):
     name = "training"
 
-    def __init__(self, device: torch.device, eps: float, compute: torch.dtype, compiled: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, eps: float, compute: torch.dtype, compiled: bool = False, frozen: bool = False
+    ) -> None:
+        """With `frozen`, matrices stay as they are stored, and only an adapter can learn."""
         super().__init__(device, torch.float32, eps)
-        self.compute, self.compiled = compute, compiled
-        self.imbalances: list[Tensor] = []  # one for each call of `route`; the objective empties it
+        self.compute, self.compiled, self.frozen = compute, compiled, frozen
+        self._imbalances: list[Tensor] | None = None
         self._reference = Ops(device, torch.float32, eps)
         self._kernels: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-    def prepare(self, weight: Weight, role: Role) -> Weight:
-        return unpack(weight, torch.float32)
+    def adopt(self, weight: Weight, role: Role) -> Weight:
+        if not self.frozen:
+            return unpack(weight, torch.float32)
+        if not isinstance(weight, Blocks):
+            return weight
+        if weight.format in ("bf16", "f16"):
+            return weight.data.flatten(-2).view(torch.bfloat16 if weight.format == "bf16" else torch.float16)
+        native = self.device.type == "cpu" and not extension.PROBLEM  # its decoder is many times faster
+        return Interleaved.from_blocks(weight, in_place=role != "dense") if native else weight
+
+    def embed(self, ids: Tensor, embedding: Weight) -> Tensor:
+        return super().embed(ids, embedding).float()
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
         return _linear(self._narrow(x), weight)
@@ -43,13 +62,24 @@ class TrainingOps(Ops):
     def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:
         """Every row goes to every expert, with a weight of zero for those that it did not choose."""
         weights, imbalance = self._run(_route, [x], router, expert_scale, top_k)
-        self.imbalances.append(imbalance)
+        if self._imbalances is not None:
+            self._imbalances.append(imbalance)
         return Routes(torch.arange(len(router), device=x.device).expand_as(weights), weights)
 
+    @contextmanager
+    def imbalances(self) -> Iterator[list[Tensor]]:
+        """Collects one from each call of `route`."""
+        self._imbalances = []
+        try:
+            yield self._imbalances
+        finally:
+            self._imbalances = None
+
     def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight) -> Tensor:
-        if self.device.type == "cpu":
-            return self._chosen_experts(self._narrow(x), routes.weights, gate_up, down)
-        return self._run(_experts, [self._narrow(x), routes.weights], gate_up, down)
+        plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+        if plain and self.device.type != "cpu" and gate_up.shape[0] <= _FEW_EXPERTS:
+            return self._run(_experts, [self._narrow(x), routes.weights], gate_up, down)
+        return self._chosen_experts(self._narrow(x), routes.weights, gate_up, down)
 
     def add_and_norm(
         self, x: Tensor, branch: Tensor, gain: Tensor, readers: Sequence[Reader]
@@ -65,17 +95,26 @@ class TrainingOps(Ops):
         return self._run(_split_heads, [projected, heads.cos, heads.sin], heads[:4], self.eps)
 
     def surprise(self, hidden: Tensor, targets: Tensor, embedding: Weight, cap: float) -> Tensor:
-        """[R, H] -> [R]: the cross-entropy of each row."""
-        return self._run(_surprise, [self._narrow(hidden), targets.flatten().clone()], embedding, cap)
+        """[R, H] -> [R]: the cross-entropy of each row. Large logits are not kept, but made again for the gradient."""
+        hidden, targets, rows = self._narrow(hidden), targets.flatten().clone(), self.head_rows(embedding.shape[0])
+        if len(hidden) <= rows // 2:
+            return self._run(_surprise, [hidden, targets], embedding, cap)
+        parts = zip(hidden.split(rows), targets.split(rows), strict=True)
+        return torch.cat([checkpoint(_surprise, *part, embedding, cap, use_reentrant=False) for part in parts])
+
+    def head_rows(self, vocab: int) -> int:
+        return max(2, _LOGITS // vocab)
 
     def _chosen_experts(self, x: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        """A CPU pays for every product and nothing for a host read, so there each expert gets only its own rows."""
-        assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-        experts, rows = weights.T.nonzero(as_tuple=True)
-        counts = experts.bincount(minlength=len(gate_up)).tolist()
-        wide = torch.cat(list(map(_linear, x.index_select(0, rows).split(counts), gate_up.unbind())))
-        inner = self._run(_weighted, [wide, weights[rows, experts]]).split(counts)
-        return torch.zeros_like(x).index_add(0, rows, torch.cat(list(map(_linear, inner, down.unbind()))))[:, None]
+        """Each expert gets only its own rows, at the price of a host read."""
+        idle = weights.T == 0
+        # oneDNN builds a kernel for each new shape, so the counts are rounded up with rows whose weight is zero.
+        spare = -(~idle).sum(1, keepdim=True) % (64 if len(idle) <= _FEW_EXPERTS else 8)
+        experts, rows = (~idle | (idle.cumsum(1) <= spare)).nonzero(as_tuple=True)
+        counts = experts.bincount(minlength=len(idle)).tolist()
+        wide = _each(x.index_select(0, rows).split(counts), gate_up)
+        inner = self._run(_weighted, [wide, weights[rows, experts]])
+        return torch.zeros_like(x).index_add(0, rows, _each(inner.split(counts), down))[:, None]
 
     def _narrow(self, x: Operand) -> Tensor:
         return self._plain(x).to(self.compute)
@@ -90,6 +129,11 @@ class TrainingOps(Ops):
         return self._kernels[op](*by_row, *rest)
 
 
+def training(ops: Ops) -> TrainingOps:
+    assert isinstance(ops, TrainingOps)
+    return ops
+
+
 def _compiler_options() -> dict[str, Any]:
     """Mixed-order reductions are chosen by the number of rows, which would mean compiling again for each shape."""
     from torch._inductor import list_options
@@ -98,11 +142,23 @@ def _compiler_options() -> dict[str, Any]:
 
 
 def _linear(x: Tensor, weight: Weight) -> Tensor:
-    assert isinstance(weight, Tensor)  # packed weights are not trained
-    return F.linear(x, weight.to(x.dtype))
+    if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype == x.dtype):
+        return F.linear(x, weight.to(x.dtype))
+    if isinstance(weight, Adapted):
+        return torch.addmm(_linear(x, weight.base), _linear(x, weight.down), weight.up.to(x.dtype).T)
+    if isinstance(weight, Mixed):
+        return torch.cat([_linear(x, part) for part in weight.parts], dim=1)
+    return frozen_linear(x, weight)
 
 
-def _mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def _each(inputs: Sequence[Tensor], stack: Weight) -> Tensor:
+    """Each expert's rows times its matrix."""
+    if isinstance(stack, Tensor) and stack.requires_grad:
+        return torch.cat(list(map(_linear, inputs, stack.unbind())))
+    return torch.cat([frozen_linear(x, stack, expert) for expert, x in enumerate(inputs) if len(x)])
+
+
+def _mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
     return _linear(gated(_linear(x, gate_up)), down)
 
 
@@ -146,5 +202,5 @@ def _split_heads(
     return split_heads(projected, Heads(*fixed, cos, sin), eps)
 
 
-def _surprise(hidden: Tensor, targets: Tensor, embedding: Tensor, cap: float) -> Tensor:
+def _surprise(hidden: Tensor, targets: Tensor, embedding: Weight, cap: float) -> Tensor:
     return F.cross_entropy(torch.tanh(_linear(hidden, embedding).float() / cap) * cap, targets, reduction="none")

@@ -25,8 +25,8 @@ class Rates:
 
 
 class Optimizer:
-    def __init__(self, model: Model, rates: Rates) -> None:
-        self.rates = rates
+    def __init__(self, model: Model, rates: Rates, compute: torch.dtype = torch.float32) -> None:
+        self.rates, self._compute = rates, compute
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._groups: dict[tuple[bool, tuple[int, ...]], list[str]] = defaultdict(list)
         for slot in slots(model.config):
@@ -58,7 +58,7 @@ class Optimizer:
         mean = self.state[f"{key}.mean"].lerp_(gradient, 1 - self.rates.momentum)
         rows, columns = gradient.shape[-2:]
         ahead = gradient.lerp(mean, self.rates.momentum).flatten(0, -3)  # Nesterov's; each expert is its own matrix
-        return orthogonalise(ahead).reshape(gradient.shape) * max(1, rows / columns) ** 0.5
+        return orthogonalise(ahead, self._compute).reshape(gradient.shape) * max(1, rows / columns) ** 0.5
 
     def _adam(self, key: str, gradient: Tensor) -> Tensor:
         (first, second), count = self.rates.betas, self.state["count"]
@@ -67,12 +67,12 @@ class Optimizer:
         return mean / _warmth(first, count) / ((square / _warmth(second, count)).sqrt() + 1e-10)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, compute: torch.dtype = torch.float32) -> Tensor:
     """Bring the singular values of each of [N, rows, columns] near 1, by Keller Jordan's Newton-Schulz quintic."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / (x.square().sum((1, 2), keepdim=True).sqrt() + 1e-12)
-    x = x.bfloat16() if x.is_cuda else x
+    x = x.to(compute)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

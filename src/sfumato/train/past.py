@@ -3,31 +3,42 @@
 The masks are those of `Ops.attend`. Rows are padded on the right, so the encoder needs no mask for padding.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sfumato.model import Model
 from sfumato.ops import Heads, Ops
 from sfumato.quant import Weight
-from sfumato.train.ops import TrainingOps
+from sfumato.train.ops import training
 
 _HIDDEN = -30_000.0  # as good as -inf after a softmax, and no kernel can make a NaN of it
 
 
-@dataclass
 class EncoderPast:
-    """Causal attention that keeps its keys and values, [B, T, kv heads, D], for the decoder."""
+    """Causal attention that keeps its keys and values, [B, T, kv heads, D], for the decoder.
 
-    rows: int
-    mask: Tensor | None
-    keys: Tensor = field(init=False)
-    values: Tensor = field(init=False)
+    It is no dataclass, because FSDP would hand the layer a copy of one.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, rows: int, mask: Tensor | None) -> None:
+        self.rows, self.mask = rows, mask
 
     def attend(self, ops: Ops, projected: Tensor, heads: Heads, reader: Weight) -> Tensor:
-        queries, self.keys, self.values = _split(ops, projected, heads, self.rows)
-        return _attend(queries, self.keys, self.values, self.mask)
+        queries, keys, values = _split(ops, projected, heads, self.rows)
+        if not hasattr(self, "keys"):  # a checkpointed layer comes here again, and must leave nothing behind
+            self.keys, self.values = keys, values
+        return _attend(queries, keys, values, self.mask)
+
+    def take(self, rows: Tensor) -> "EncoderPast":
+        part = EncoderPast(len(rows), None)
+        part.keys, part.values = self.keys[rows], self.values[rows]
+        return part
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,18 @@ class CanvasPast:
             torch.cat([self.encoder.values[:rows], values], 1),
         )
         return _attend(queries, keys, values, self.mask)
+
+
+def encoder_pasts(model: Model, tokens: Tensor) -> list[EncoderPast]:
+    layers = model.config.layers
+    masks = {kind: causal_mask(tokens, kind.window, training(model.ops).compute) for kind in dict.fromkeys(layers)}
+    return [EncoderPast(len(tokens), masks[kind]) for kind in layers]
+
+
+def canvas_pasts(model: Model, starts: Tensor, encoded: list[EncoderPast]) -> list[CanvasPast]:
+    layers, sizes = model.config.layers, (encoded[0].keys.shape[1], model.config.canvas)
+    masks = {kind: canvas_mask(starts, *sizes, kind.window, training(model.ops).compute) for kind in set(layers)}
+    return [CanvasPast(encoder, masks[kind]) for encoder, kind in zip(encoded, layers, strict=True)]
 
 
 def causal_mask(tokens: Tensor, window: int | None, dtype: torch.dtype) -> Tensor | None:
@@ -65,12 +88,13 @@ def canvas_mask(starts: Tensor, length: int, canvas: int, window: int | None, dt
 
 
 def _split(ops: Ops, projected: Tensor, heads: Heads, rows: int) -> list[Tensor]:
-    assert isinstance(ops, TrainingOps)
-    return [part.unflatten(0, (rows, -1)) for part in ops.split_heads(projected, heads)]
+    return [part.unflatten(0, (rows, -1)) for part in training(ops).split_heads(projected, heads)]
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
+    if q.is_cpu and q.dtype == torch.bfloat16:  # PyTorch's bfloat16 backward pass takes twice as long here
+        return _attend(queries.float(), keys.float(), values.float(), mask if mask is None else mask.float())
     grouped = q.shape[1] != k.shape[1]
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=1.0, enable_gqa=grouped)
     return mixed.transpose(1, 2).flatten(2).flatten(0, 1)

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from sfumato.errors import OptionError
 from sfumato.text.fields import child, plain
@@ -120,5 +120,5 @@ def _list(node: Schema, key: str) -> list[Any]:
     return node[key] if isinstance(node.get(key), list) else []
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)

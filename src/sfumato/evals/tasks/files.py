@@ -3,7 +3,7 @@
 import json
 import re
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sfumato.evals.tasks import counting, extraction, names
 from sfumato.evals.tasks.case import expand
@@ -78,7 +78,7 @@ def _entry(rng: Random, held_out: bool) -> str:
     return f"{extraction.sentence(rng, *person.values())}\n{_json(person)}"
 
 
-def _person(rng: Random, held_out: bool) -> dict[str, str | int]:
+def _person(rng: Random, held_out: bool) -> dict[str, Any]:
     if held_out:
         return {
             "name": names.held_out_person(rng),

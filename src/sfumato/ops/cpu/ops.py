@@ -15,7 +15,7 @@ from sfumato.ops.cpu.extension import array, machine, native
 from sfumato.ops.cpu.interleaved import Interleaved
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes
-from sfumato.quant import Blocks, Mixed, Packed, Role, Scaled, Weight, format_of
+from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, format_of
 
 
 class CpuOps(Ops):
@@ -63,14 +63,14 @@ class CpuOps(Ops):
     # Products
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
-        if isinstance(weight, Mixed):
+        if isinstance(weight, Mixed | Adapted):
             return super().linear(x, weight)  # which comes back here with each part
         out = _floats(x.shape[0], weight.shape[-2])
         self._machine.linear(array(self._plain(x)), _stack(weight), out.numpy())
         return out
 
     def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
-        if isinstance(gate_up, Mixed):
+        if isinstance(gate_up, Mixed | Adapted) or isinstance(down, Adapted):
             return super().mlp(x, gate_up, down)
         out = _floats(x.shape[0], down.shape[-2])
         self._machine.mlp(array(self._plain(x)), _stack(gate_up), _stack(down), out.numpy())

@@ -12,7 +12,7 @@ from sfumato.ops.triton.kernels import norms
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.products import new_operand, parts
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
-from sfumato.quant import Blocks, Mixed, Role, Weight
+from sfumato.quant import Adapted, Blocks, Mixed, Role, Weight
 
 
 class TritonOps(Ops):
@@ -53,6 +53,8 @@ class TritonOps(Ops):
         return products.embed(self.card, self.dtype, ids, embedding)
 
     def linear(self, x: Operand, weight: Weight) -> Tensor:
+        if isinstance(weight, Adapted):
+            return super().linear(x, weight)  # which comes back here with the base
         out = self.card.empty(self.dtype, x.shape[0], weight.shape[0])
 
         def multiply(pieces: Iterable[tuple[Weight, Tensor]]) -> None:
@@ -67,6 +69,8 @@ class TritonOps(Ops):
         return out
 
     def mlp(self, x: Operand, gate_up: Weight, down: Weight) -> Tensor:
+        if isinstance(gate_up, Adapted) or isinstance(down, Adapted):
+            return super().mlp(x, gate_up, down)
         return products.mlp(self.card, self.dtype, x, gate_up, down, None)
 
     def route(self, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sfumato.config import check_integer, check_number
+from sfumato.config import SamplerConfig, check_integer, check_number
 from sfumato.errors import SfumatoError
 from sfumato.ops import choose_device
 from sfumato.train.loop import Schedule
@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--puzzles", type=int, default=1024, help="seed puzzles to generate (default 1,024)")
     add("--seed", type=int, default=0)
     add("--rate", type=float, default=1.0, help="multiply the learning rates by this (default 1)")
+    add("--rollouts", type=int, default=0, help="take half the inputs from sampler runs of up to this many steps")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out")
     add("--start-from", type=Path, help="begin a new run with the weights of this model folder")
     add("--save-seconds", type=float, default=60, help="between checkpoints (default 60)")
@@ -81,10 +82,11 @@ def _run(options: argparse.Namespace, began: float) -> Run:
         puzzles=check_integer("--puzzles", options.puzzles, 1, 10**6),
         seed=check_integer("--seed", options.seed, 0, 2**32),
         rate=check_number("--rate", options.rate, 1e-6, 100),
+        rollouts=check_integer("--rollouts", options.rollouts, 0, SamplerConfig.steps),
         workers=check_integer("--workers", options.workers, 0, 256),
         compute=torch.bfloat16 if options.bfloat16 else torch.float32,
         compiled=bool(options.compile),
-        graph=gpu and options.graph,
+        graph=gpu and options.graph and not options.rollouts,  # a run's length is read on the host
         resume=options.resume,
         start_from=options.start_from,
     )

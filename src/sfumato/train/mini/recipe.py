@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from sfumato.train.mini.data import TASKS, MiniData
 from sfumato.train.mini.tokenizer import VOCAB, build_tokenizer, tokenizer_files
 from sfumato.train.ops import TrainingOps
 from sfumato.train.optimizer import Rates
+from sfumato.train.state import STATE
 from sfumato.train.trainer import Trainer
 
 CONFIG = ModelConfig(
@@ -41,7 +42,6 @@ CONFIG = ModelConfig(
 # A prompt's clues and names are random, so predicting them teaches nothing. A half-clean canvas gives any Sudoku away,
 # so half of the examples are nearly all noise.
 OBJECTIVE = Objective(causal_weight=0.5, response_only=True, balance_weight=0.003, heavy_noise=0.5, shifted=0.15)
-STATE = Path("training", "state.safetensors")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Run:
     puzzles: int
     seed: int = 0
     rate: float = 1.0  # times the learning rates
+    rollouts: int = 0  # the most steps in a run of the sampler that supplies inputs
     workers: int = 0
     compute: torch.dtype = torch.float32
     compiled: bool = False
@@ -75,7 +76,7 @@ def make_mini(run: Run) -> int:
         _take_weights(model, run.start_from)
     else:
         _order_numbers(model)
-    trainer = Trainer(model, OBJECTIVE, rates, run.graph)
+    trainer = Trainer(model, replace(OBJECTIVE, rollout_steps=run.rollouts, keep_failures=True), rates, run.graph)
     identity = {"seed": run.seed, "batch": run.batch, "puzzles": run.puzzles, "model": asdict(CONFIG)}
     if run.resume:
         trainer.restore(state, identity)

@@ -1,0 +1,142 @@
+"""LoRA adapters in PEFT's layout: adapter_config.json and adapter_model.safetensors.
+
+In transformers the encoder and the decoder are two modules over the same weights, so TRL gives each an adapter of its
+own. NeMo has one module and one adapter. Ours is one adapter too, written under both of transformers' names.
+"""
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sfumato.checkpoint.files import blamed, read_json
+from sfumato.checkpoint.settings import Json
+from sfumato.checkpoint.shards import FLOATS, Entry, list_shard
+from sfumato.checkpoint.write import write_tensors, write_whole
+from sfumato.config import check_integer, check_number
+from sfumato.errors import CheckpointError, OptionError
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SCALE = 2  # alpha over rank, in those that we write
+_ENCODER, _DECODER = "model.encoder.language_model.", "model.decoder."
+_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
+_MODULE = re.compile(r"(model\.encoder\.language_model\.|model\.decoder\.|model\.)((?:layers|self_conditioning)\..+)")
+_VISION = re.compile(r"\.(vision_tower|embed_vision)\.")
+# Each changes the arithmetic, or needs a base other than the released one.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "modules_to_save", "target_parameters"),
+    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
+)
+_NEW_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Change(NamedTuple):
+    """A matrix becomes `weight + up @ down`."""
+
+    down: Tensor  # [rank, in]
+    up: Tensor  # [out, rank], times the adapter's scale
+
+
+Changes = dict[str, Change]  # by the name of the checkpoint's tensor
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    encoder: Changes
+    decoder: Changes
+
+    @property
+    def values(self) -> int:
+        return sum(part.numel() for changes in (self.encoder, self.decoder) for one in changes.values() for part in one)
+
+
+def read_adapter(name: object) -> Adapter:
+    folder = _folder(name)
+    settings = read_json(folder / CONFIG, _checked)
+    adapter, pairs = Adapter(folder, {}, {}), dict[str, dict[str, Entry]]()
+    entries = [entry for entry in list_shard(folder / WEIGHTS) if not _VISION.search(entry.name)]
+    with blamed(folder / WEIGHTS):
+        for entry in entries:
+            if not (key := _KEY.fullmatch(entry.name)) or not _MODULE.fullmatch(key[1]):
+                raise OptionError(f"{entry.name} is not LoRA on attention, a dense MLP or a router")
+            pairs.setdefault(key[1], {})[key[2]] = entry
+        if not pairs:
+            raise OptionError("it changes none of the text model's weights")
+        for module, pair in pairs.items():
+            _, root, rest, _ = _MODULE.split(module)
+            change = _change(module, pair, settings)
+            for changes, other in ((adapter.encoder, _DECODER), (adapter.decoder, _ENCODER)):
+                if root != other:
+                    changes[f"{_DECODER}{rest}.weight"] = change
+    return adapter
+
+
+def write_adapter(folder: Path, changes: Changes, base: str) -> None:
+    """All must have one rank. The encoder has no self-conditioning."""
+    tensors, modules, rank = {}, [], len(next(iter(changes.values())).down)
+    for name, change in changes.items():
+        rest = name.removeprefix(_DECODER).removesuffix(".weight")
+        for root in (_ENCODER, _DECODER) if rest.startswith("layers.") else (_DECODER,):
+            modules.append(root + rest)
+            tensors[f"base_model.model.{root}{rest}.lora_A.weight"] = change.down
+            tensors[f"base_model.model.{root}{rest}.lora_B.weight"] = change.up / SCALE
+    settings = {"peft_type": "LORA", "base_model_name_or_path": base, "r": rank, "lora_alpha": SCALE * rank}
+    settings |= {"lora_dropout": 0.0, "bias": "none", "inference_mode": True, "target_modules": modules}
+    write_whole(folder / CONFIG, json.dumps(settings, indent=2).encode() + b"\n")
+    write_tensors(folder / WEIGHTS, tensors, {"format": "pt"}, torch.float32)
+
+
+def _folder(name: object) -> Path:
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise OptionError(f"adapter must be a folder, not {name!r:.40}")
+    path = Path(os.path.expanduser(name))
+    if path.name in (CONFIG, WEIGHTS):
+        path = path.parent
+    if not os.path.isdir(path):
+        raise CheckpointError(f"no such adapter folder: {path}; it must be on this machine, and hold {WEIGHTS}")
+    if not (path / WEIGHTS).exists() and (path / "adapter_model.bin").exists():
+        raise CheckpointError(f"{path} holds a pickle, which could run code; save it again as {WEIGHTS}")
+    return path
+
+
+def _checked(settings: Json) -> Json:
+    if (kind := settings.get("peft_type", "LORA")) != "LORA":
+        raise OptionError(f"peft_type is {kind!r:.40}, and only LORA is supported")
+    for name in _UNSUPPORTED:
+        if settings.get(name):
+            raise OptionError(f"{name} is not supported")
+    if (start := str(settings.get("init_lora_weights")).lower()).startswith(_NEW_BASE):
+        raise OptionError(f"init_lora_weights {start!r:.40} changes the base model; have peft convert it to plain LoRA")
+    check_integer("r", settings.get("r"), 1, 1 << 16)
+    if not isinstance(patterns := settings.get("alpha_pattern") or {}, dict):
+        raise OptionError("alpha_pattern must be an object")
+    for pattern, alpha in [*patterns.items(), ("", settings.get("lora_alpha"))]:
+        check_number("lora_alpha", alpha, 0, 1e9)
+        try:
+            re.compile(rf"(.*\.)?({pattern})")
+        except re.error as error:
+            raise OptionError(f"alpha_pattern has a bad pattern: {error}") from None
+    return settings
+
+
+def _change(module: str, pair: dict[str, Entry], settings: Json) -> Change:
+    if len(pair) < 2:
+        raise OptionError(f"{module} has only one of lora_A and lora_B")
+    if any(entry.dtype not in FLOATS or len(entry.shape) != 2 or 0 in entry.shape for entry in pair.values()):
+        raise OptionError(f"{module} does not have two matrices of floats")
+    down, up = pair["A"].whole().float(), pair["B"].whole().float()
+    if up.shape[1] != (rank := len(down)) or (rank != settings["r"] and not settings.get("rank_pattern")):
+        raise OptionError(f"{module} has ranks {rank} and {up.shape[1]}, but {CONFIG} says {settings['r']}")
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise OptionError(f"{module} holds NaN or infinity")
+    patterns = settings.get("alpha_pattern") or {}
+    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha = next(own, settings["lora_alpha"])
+    return Change(down, up * alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank))

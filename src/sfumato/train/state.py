@@ -1,0 +1,47 @@
+"""The file from which a run goes on. It is one file, so that weights and moments cannot be of different steps."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sfumato.checkpoint.write import Deferred, write_tensors
+from sfumato.errors import CheckpointError
+
+FORMAT = "1"
+STATE = Path("training", "state.safetensors")  # within a run's folder
+
+Identity = Mapping[str, object]  # what a resumed run must share with the one that was stopped
+
+
+def save_state(
+    path: Path, tensors: Mapping[str, Tensor | Deferred], steps: int, progress: float, run: Identity
+) -> None:
+    header = {"format": FORMAT, "steps": str(steps), "progress": repr(progress), "run": json.dumps(run)}
+    write_tensors(path, tensors, header, torch.float32)
+
+
+@torch.no_grad()
+def restore_state(
+    path: Path, names: Iterable[str], take: Callable[[str, Tensor], object], run: Identity
+) -> tuple[int, float]:
+    """Hands each tensor to `take`, and returns the steps and the progress."""
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != FORMAT:
+                raise CheckpointError(f"{path} has format {header.get('format')}; this version reads {FORMAT}")
+            saved = json.loads(header["run"])
+            for key, value in json.loads(json.dumps(run)).items():
+                if saved.get(key) != value:
+                    raise CheckpointError(f"{path} is from a run with {key} {saved.get(key)}, not {value}")
+            for name in names:
+                take(name, file.get_tensor(name))
+            return int(header["steps"]), float(header["progress"])
+    except FileNotFoundError:
+        raise CheckpointError(f"nothing to resume: there is no {path}") from None
+    except (OSError, SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"{path} is damaged or incomplete: {error}") from None

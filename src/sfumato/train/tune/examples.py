@@ -1,0 +1,108 @@
+"""From users' rows to batches. A batch is a function of the seed and the step, so a resumed run needs no state here."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sfumato.config import ModelConfig
+from sfumato.errors import DataError, PromptError
+from sfumato.evals.rows import Row
+from sfumato.text import Tokenizer
+from sfumato.text.chat import exchange_ids
+from sfumato.text.markers import Marker
+from sfumato.train.batch import EOS, Batch, Example, HostBatch, Objective, collate
+
+MOST_VALIDATION = 128  # examples
+_LEAST_TO_SPLIT = 20  # rows, of which one is then held out
+_LENGTH_STEP = 16
+
+
+def examples_of(rows: Sequence[Row], tokenizer: Tokenizer, canvas: int, limit: int) -> list[list[Example]]:
+    """Those of each row. Nothing is cut off: a conversation of more than `limit` tokens is refused."""
+    groups = []
+    for row in rows:
+        try:
+            made = _exchanges(row, tokenizer, limit) if row.messages else _pieces(row, tokenizer, canvas, limit)
+            groups.append([Example(array("i", prompt), array("i", reply)) for prompt, reply in made])
+            if not groups[-1]:
+                raise PromptError("it has no response to learn from")
+        except PromptError as error:
+            raise DataError(f"{row.where}: {error}") from None
+    return groups
+
+
+def _exchanges(row: Row, tokenizer: Tokenizer, limit: int) -> Iterator[tuple[list[int], list[int]]]:
+    """One for each of the assistant's messages, but for those that have OpenAI's `"weight": 0`."""
+    messages = [*row.messages, row.response] if row.response else row.messages
+    for at, message in enumerate(messages):
+        if at and message["role"] == "assistant" and message.get("weight", 1) != 0:
+            prompt, reply = exchange_ids(tokenizer, messages[:at], message, row.data("tools"))
+            if (size := len(prompt) + len(reply)) > limit:
+                raise PromptError(f"it has {size:,} tokens, and --max-length or the model allows {limit:,}")
+            if len(reply) == 1:
+                raise PromptError(f"messages[{at}] is an empty response")
+            yield prompt, reply
+
+
+def _pieces(row: Row, tokenizer: Tokenizer, canvas: int, limit: int) -> Iterator[tuple[list[int], list[int]]]:
+    """A long text is cut into whole canvases, so that no fill teaches the model to stop where the text goes on."""
+    assert row.response
+    ids, size = [*tokenizer.encode(row.response["content"]), EOS], (limit - 1) // canvas * canvas
+    if not size:
+        raise PromptError(f"plain text needs a --max-length above {canvas}")
+    for start in range(0, len(ids), size):
+        yield [tokenizer.marker(Marker.BOS.value)], ids[start : start + size]
+
+
+def split(groups: list[list[Example]], seed: int) -> tuple[list[list[Example]], list[list[Example]]]:
+    """Holds out a twentieth, by whole rows: two turns of one conversation would give each other away."""
+    count = min(MOST_VALIDATION, len(groups) // _LEAST_TO_SPLIT)
+    held = set(np.random.default_rng([seed, 0]).permutation(len(groups))[:count].tolist())
+    return [group for at, group in enumerate(groups) if at not in held], [groups[at] for at in sorted(held)]
+
+
+@dataclass(frozen=True, eq=False)
+class Batches:
+    examples: Sequence[Example]
+    config: ModelConfig
+    objective: Objective
+    rows: int  # of all processes together
+    seed: int
+
+    def __call__(self, step: int) -> HostBatch:
+        """Each epoch takes every example once, in an order of its own."""
+        count = len(self.examples)
+        places = (divmod(at, count) for at in range(step * self.rows, (step + 1) * self.rows))
+        chosen = [self.examples[_order(self.seed, epoch, count)[at]] for epoch, at in places]
+        length = _rounded(max(len(one.prompt) + len(one.reply) for one in chosen))
+        return collate(chosen, length, self.config, self.objective, np.random.default_rng([self.seed, 2, step]))
+
+    @property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for example in self.examples:
+            ids = [len(example.prompt), len(example.reply), *example.prompt, *example.reply]
+            digest.update(np.array(ids, "<i4").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def part_of(batch: HostBatch, rows: Sequence[int]) -> HostBatch:
+    """Some rows, without the padding that only the others need."""
+    part = Batch(*(column[list(rows)] for column in batch))
+    length = _rounded(max(int(part.scored.nonzero()[1].max()) + 2, int(part.starts.max())))
+    return part._replace(tokens=part.tokens[:, :length].copy(), scored=part.scored[:, :length].copy())
+
+
+@lru_cache(4)
+def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, 1, epoch]).permutation(count)
+
+
+def _rounded(length: int) -> int:
+    """Fewer shapes mean fewer kernels to build."""
+    return -(-length // _LENGTH_STEP) * _LENGTH_STEP

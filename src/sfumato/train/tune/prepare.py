@@ -1,0 +1,116 @@
+"""Everything before the first step, in the order that finds a mistake soonest: rows, headers, tokens, weights."""
+
+import hashlib
+import math
+from dataclasses import asdict, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from sfumato.checkpoint import Checkpoint, is_mini
+from sfumato.checkpoint.write import check_room
+from sfumato.config import ModelConfig
+from sfumato.engine.loader import Loader
+from sfumato.engine.memory import Footprint
+from sfumato.engine.memory.room import room_on
+from sfumato.errors import CheckpointError, OptionError
+from sfumato.evals.rows import read_rows
+from sfumato.model import Progress, load_model, slots
+from sfumato.ops import choose_dtype
+from sfumato.quant import unpack
+from sfumato.text import Tokenizer
+from sfumato.train.ops import TrainingOps
+from sfumato.train.state import STATE, Identity
+from sfumato.train.tune.examples import MOST_VALIDATION, Batches, examples_of, split
+from sfumato.train.tune.group import Group
+from sfumato.train.tune.learners import Everything, Learner, Lora, continued_changes, new_changes
+from sfumato.train.tune.settings import DEFAULT_RANK, Tuning
+from sfumato.train.tune.tuner import Tuner
+
+_LARGE = 10**8  # weights; from here on memory counts for more than time
+_WORKSPACE = 3 << 30  # of a large model: a layer's activations and a canvas of logits
+
+
+class Prepared(NamedTuple):
+    tuner: Tuner
+    training: Batches
+    validation: Batches  # it may have no examples
+    identity: Identity
+
+
+def prepare(tuning: Tuning, loader: Loader, group: Group, progress: Progress | None) -> Prepared:
+    rows = [read_rows(path) for path in (tuning.data, tuning.validation) if path]
+    checkpoint = loader.open(partial(_approve, tuning, loader, group))
+    config, weights = checkpoint.config, _weights(checkpoint.config)
+    _check_memory(tuning, config, Footprint.of(config, torch.bfloat16, loader.recipe, checkpoint.tensors).total, group)
+    if tuning.all_weights and group.leads:
+        check_room(tuning.out / STATE, 14 * weights)  # the weights, their two moments, and the model in bfloat16
+    if (backend := checkpoint.tokenizer()) is None:
+        raise CheckpointError(f"{checkpoint.path} has no tokenizer, so it cannot read your rows")
+    tokenizer, limit = Tokenizer(backend), min(tuning.max_length, config.max_context)
+    groups = [examples_of(some, tokenizer, config.canvas, limit) for some in rows]
+    sets = [
+        [one for row in some for one in row] for some in (groups if len(rows) > 1 else split(groups[0], tuning.seed))
+    ]
+    training = Batches(sets[0], config, tuning.objective, tuning.batch * group.size, tuning.seed)
+    held_out = sets[1][:: -(-len(sets[1]) // MOST_VALIDATION) or 1]
+    validation = replace(training, examples=held_out, objective=replace(tuning.objective, rollout_steps=0))
+
+    learner = _learner(tuning, loader, checkpoint, group, progress)
+    if weights >= _LARGE if tuning.gradient_checkpointing is None else tuning.gradient_checkpointing:
+        learner.recompute()
+    tuner = Tuner(learner, group, tuning.micro_batch or (1 if weights >= _LARGE else tuning.batch))
+    identity = {
+        "a model of digest": _digest(checkpoint),
+        "examples of digest": training.digest,
+        "a whole batch of": training.rows,
+        "trained weights numbering": sum(weight.numel() for weight in tuner.weights.values()),
+        "--learning-rate": tuning.peak_rate(config),
+        **{f"--{name.replace('_', '-')}": getattr(tuning, name) for name in _LASTING},
+    }
+    return Prepared(tuner, training, validation, identity)
+
+
+_LASTING = ("seed", "quantize", "from_scratch", "distill", "response_only")
+
+
+def _learner(
+    tuning: Tuning, loader: Loader, checkpoint: Checkpoint, group: Group, progress: Progress | None
+) -> Learner:
+    config, compute = checkpoint.config, choose_dtype(tuning.dtype, group.device)
+    if compute not in (torch.float32, torch.bfloat16):
+        raise OptionError("training needs --dtype float32 or bfloat16")
+    ops = TrainingOps(group.device, config.eps, compute, frozen=not tuning.all_weights)
+    if tuning.all_weights:
+        return Everything(checkpoint, ops, group, tuning.seed if tuning.from_scratch else None)
+    if loader.adapter:
+        start = continued_changes(loader.adapter, tuning.lora_rank)
+    else:
+        start = new_changes(config, tuning.lora_rank or DEFAULT_RANK, tuning.seed)
+    base = "mini" if is_mini(checkpoint.path) else tuning.model or str(checkpoint.path)
+    return Lora(load_model(checkpoint, ops, loader.recipe, progress=progress), start, base)
+
+
+def _approve(tuning: Tuning, loader: Loader, group: Group, config: ModelConfig, packed_bytes: int | None) -> None:
+    _check_memory(tuning, config, packed_bytes or Footprint.of(config, torch.bfloat16, loader.recipe).total, group)
+
+
+def _check_memory(tuning: Tuning, config: ModelConfig, frozen_bytes: int, group: Group) -> None:
+    """A floor: long rows need more."""
+    weights, room = _weights(config), room_on(group.device)
+    need = (16 * weights / group.size if tuning.all_weights else frozen_bytes) + _WORKSPACE * (weights >= _LARGE)
+    if need > (free := room.host if room.card is None else room.card):
+        advice = "use LoRA, or more GPUs" if tuning.all_weights else "use a 4-bit release, or --quantize q4_0"
+        sizes = f"{need / 2**30:,.1f} GiB on {group.device}, which has {free / 2**30:,.1f} GiB free"
+        raise OptionError(f"this training needs at least {sizes}; {advice}")
+
+
+def _weights(config: ModelConfig) -> int:
+    return sum(math.prod(slot.shape) for slot in slots(config))
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    """Of the shape and one matrix: enough to tell two fine-tunes or two quantisations apart, wherever they are kept."""
+    matrix = unpack(checkpoint.read("model.decoder.layers.0.self_attn.q_proj.weight"), torch.float32)
+    return hashlib.sha256(repr(asdict(checkpoint.config)).encode() + matrix.numpy().tobytes()).hexdigest()[:16]
