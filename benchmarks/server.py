@@ -7,7 +7,7 @@ python benchmarks/server.py cache     a long conversation's next turn, cached ag
 python benchmarks/server.py width     a step against a causal pass at 1, 4 and 16 clients, at the real width
 
 The last two use a fifth of the real model: 6 of its 30 layers and a fifth of its vocabulary, so that the head keeps
-its share of a step. Its weights are random, in Q4_K_M's mix, and take 3.3 GB in the temporary folder.
+its share of a step. Its weights are random, in Q4_K_M's mix, and take 3.5 GB in the temporary folder.
 """
 
 import argparse

@@ -156,7 +156,7 @@ def _as_written(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ordered: list[dict[str, Any]] = []
     for message in messages:
         if message.get("role") == "assistant" and message.get("content") and message.get("tool_calls"):
-            calls = {key: message[key] for key in ("role", "tool_calls", "tool_responses") if key in message}
+            calls = {key: value for key, value in message.items() if key in ("role", "tool_calls", "tool_responses")}
             ordered += [message | {"tool_calls": None, "tool_responses": None}, calls]
         else:
             ordered.append(message)
