@@ -101,9 +101,13 @@ def test_a_text_of_many_contexts_is_refused_without_being_tokenised_whole(tiny, 
     llm, seen = fresh(tiny), []
     encode = llm._desk.tokenizer.encode
     monkeypatch.setattr(llm._desk.tokenizer, "encode", lambda text: seen.append(len(text)) or encode(text))
-    with pytest.raises(sfumato.ContextError, match=r"over \d+ tokens, but the context holds 2048"):
-        llm.generate("word " * 1_000_000)
-    assert sum(seen) < 100_000
+    long, user = "word " * 1_000_000, {"role": "user", "content": "Hi"}
+    tools = [{"type": "function", "function": {"name": "f", "description": long}}]
+    for prompt, given in ((long, None), ([user, {"role": "assistant", "content": long}, user], None), ("Hi", tools)):
+        seen.clear()
+        with pytest.raises(sfumato.ContextError, match=r"over \d+ tokens, but the context holds 2048"):
+            llm.generate(prompt, tools=given)
+        assert sum(seen) < 100_000
     assert llm.generate(" " * 1_000_000 + "Hi", **SHORT).usage.prompt_tokens < 50
 
 

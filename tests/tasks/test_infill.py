@@ -69,7 +69,21 @@ def test_the_anchor_is_found_when_the_model_goes_on_respaces_or_stops_short(writ
 
 def test_without_an_anchor_slots_are_used_and_that_is_reported():
     reply = rewriting(lambda _: "x = 12").infill("x = ", " + y\n")
-    assert reply.finish_reason == "stop" and "slots" in reply.notes[0] and reply.steps > 2
+    assert reply.finish_reason == "stop" and reply.steps > 2
+    assert "verified mode" in reply.notes[0] and "slots" in reply.notes[1]
+
+
+def test_a_canvas_that_loses_the_anchor_is_written_again_by_the_encoder():
+    llm = filling("12")
+    denoise = llm._runner.model.denoise
+
+    def without_plus(*inputs):
+        rows = denoise(*inputs)
+        return rows.masked_fill(rows == llm.tokenize("+")[0], llm.tokenize("-")[0])
+
+    llm._runner.model.denoise = without_plus
+    reply = llm.infill("x = ", " + y\n")
+    assert (reply.text, len(reply.notes)) == ("12", 1) and "verified mode" in reply.notes[0]
 
 
 @pytest.mark.parametrize("middle", ["", "12", "twelve"])

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from sfumato import text
@@ -10,14 +9,11 @@ from sfumato.config import SamplerConfig
 from sfumato.engine.runner import Runner
 from sfumato.errors import CheckpointError, ContextError, PromptError
 from sfumato.tasks.options import Options, read_options
-from sfumato.text.messages import read_turns
 
 if TYPE_CHECKING:
     from sfumato.denoise.grammar import Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
-_CHARACTERS_A_TOKEN = 6  # more than prose or code has
-_PIECE = 1 << 16
 
 
 class Desk:
@@ -46,16 +42,19 @@ class Desk:
     def options(self, drafts: bool, given: Mapping[str, Any]) -> Options:
         return read_options(self.sampler, self.stop_ids, drafts, **given)
 
-    def chat(self, messages: Any, think: bool = False, tools: Messages | None = None, note: str = "") -> list[int]:
+    def chat(
+        self, messages: Any, think: bool = False, tools: Messages | None = None, note: str = "", fit: bool = False
+    ) -> list[int]:
         """A conversation, or one user turn, in the chat format."""
-        if isinstance(messages, str) and not messages.strip():
-            raise PromptError("the prompt is empty")
-        return text.prompt_ids(self.tokenizer, _as_messages(messages), think, tools, note)
+        if isinstance(messages, str):
+            if not messages.strip():
+                raise PromptError("the prompt is empty")
+            messages = [{"role": "user", "content": messages}]
+        return text.prompt_ids(self.tokenizer, messages, think, tools, note, self.context if fit else None)
 
     def prompt(self, messages: Any, think: bool = False, tools: Messages | None = None, note: str = "") -> list[int]:
         """As `chat`, for one that has to fit in the context."""
-        self._refuse_far_too_long(_as_messages(messages))
-        return self.fitting(self.chat(messages, think, tools, note))
+        return self.fitting(self.chat(messages, think, tools, note, fit=True))
 
     def fitting(self, prompt: list[int]) -> list[int]:
         if len(prompt) >= self.context:
@@ -72,19 +71,3 @@ class Desk:
             if type(token) is not int or not 0 <= token < self.config.vocab:
                 raise PromptError(f"{token!r:.40} in the {name} is not a token id (0 to {self.config.vocab - 1:,})")
         return list(ids)
-
-    def _refuse_far_too_long(self, messages: Any) -> None:
-        """Tokenising takes about 100 bytes a character, so a text that may be many contexts long is tried in pieces."""
-        turns = read_turns(messages)
-        texts = [part.strip() for turn in turns if turn.role != "assistant" for part in turn.texts]
-        texts += [result.value for turn in turns for result in turn.results if isinstance(result.value, str)]
-        if sum(map(len, texts)) <= max(_PIECE, _CHARACTERS_A_TOKEN * self.context):
-            return
-        pieces = (part[start : start + _PIECE] for part in texts for start in range(0, len(part), _PIECE))
-        counts = accumulate(len(self.tokenizer.encode(piece)) - 8 for piece in pieces)  # a cut may add a few
-        if count := next((count for count in counts if count > self.context), None):
-            raise ContextError(f"the prompt has over {count} tokens, but the context holds {self.context} in all")
-
-
-def _as_messages(prompt: Any) -> Any:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from itertools import count
+from os.path import commonprefix
 
 from sfumato.tasks.passage import FILL, MARKED, Passage
 from sfumato.text import Tokenizer
@@ -40,6 +41,29 @@ class Hole:
     @property
     def request(self) -> str:
         return f"{FILL} {MARKED} {self.mark}"
+
+
+def end_of_hole(written: str, fence: str, anchor: str, after: str) -> int | None:
+    """Where the anchor begins in what the model wrote after the lead, if it is there."""
+    body = unfenced(written, fence)
+    if not anchor:
+        return len(body)
+    if body.rstrip().endswith(anchor):
+        return len(body.rstrip()) - len(anchor)
+    # It wrote on past the anchor. The hole's text may hold that too, so take the place most like the file.
+    places = [found.start() for found in re.finditer(f"(?={re.escape(anchor)})", written)]
+    if places:
+        return max(places, key=lambda at: (len(commonprefix([body[at:], anchor + after])), at))  # noqa: RUF071
+    words = r"\s*" * anchor[0].isspace() + r"\s*".join(map(re.escape, anchor.split()))
+    first_line = re.escape(anchor[: len(anchor) - len(anchor.lstrip())] + anchor.lstrip().partition("\n")[0])
+    found = re.search(words, body) or re.search(rf"{first_line}\s*\Z", body)
+    return found.start() if found else None
+
+
+def unfenced(written: str, fence: str) -> str:
+    """Up to the last fence, which may begin the text if the lead ended its line."""
+    closes = [found.start() for found in re.finditer(rf"(\n|\A){fence}[ \t]*(?=\n|\Z)", written)]
+    return written[: closes[-1]] if closes else written
 
 
 def _lead(prefix: str, tokenizer: Tokenizer, most: int) -> str:

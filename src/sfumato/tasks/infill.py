@@ -11,7 +11,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any
 
 from sfumato.config import check_integer
@@ -22,8 +21,8 @@ from sfumato.engine.work import Program, Read
 from sfumato.errors import OptionError, PromptError
 from sfumato.tasks.attempts import Attempts
 from sfumato.tasks.desk import Desk
-from sfumato.tasks.hole import MARK, Hole
-from sfumato.tasks.options import Options
+from sfumato.tasks.hole import MARK, Hole, end_of_hole, unfenced
+from sfumato.tasks.options import DRAFT_STEPS, Options
 from sfumato.tasks.surroundings import checked_text, fitted, line_end, with_line_feeds
 from sfumato.text import empty_thought
 from sfumato.text.markers import Marker
@@ -104,20 +103,35 @@ class Gap:
     def fill(self) -> Program[Reply]:
         if self.filler.strategy == "slots":
             return (yield from self._by_slots(self.filler.lengths))
-        # The lead's last token is left free, since with the hole's first characters it may make a longer one.
-        for pinned in dict.fromkeys((len(self.opening) - bool(self.hole.lead), len(self.opening))):
-            most = len(self.opening) + (self.filler.options.max_tokens or self.room) + len(self.closing) + 1
-            reply = yield from self._write(self.filler.options, dict(enumerate(self.opening[:pinned])), most)
-            if (written := self._after_lead(reply.token_ids)) is not None:
-                break
-        end = self._end_of_hole(written := written or "")
-        if end is not None or reply.finish_reason == "length":
+        options = self.filler.options
+        reply, written = yield from self._rewrite(options)
+        if self._missed(reply, written) and options.common.mode == "diffusion":
+            # A canvas must guess where the anchor begins before it knows the hole. Token by token it need not.
+            self.filler.attempts.note("a canvas lost the text after the hole, so the hole was written in verified mode")
+            sampler = replace(options.common.sampler, steps=DRAFT_STEPS)
+            verified = replace(options.common, mode="verified", sampler=sampler)
+            reply, written = yield from self._rewrite(replace(options, common=verified))
+        if not self._missed(reply, written):
+            end = self._end_of_hole(written)
             return self._cut(reply, written[:end], complete=end is not None)
         # It changed the anchor, or wrote the hole's text alone.
-        size = len(self.tokenizer.encode(self._unfenced(written)))
+        size = len(self.tokenizer.encode(unfenced(written, self.fence)))
         guess = size - len(self.tokenizer.encode(self.hole.anchor))
         self.filler.attempts.note("the reply did not reach the text after the hole, so exact slots were used")
         return (yield from self._by_slots(max(0, length) for length in (guess, size, guess + 1, guess - 1, 0)))
+
+    def _rewrite(self, options: Options) -> Program[tuple[Reply, str]]:
+        """The reply, and its text after the lead."""
+        # The lead's last token is left free, since with the hole's first characters it may make a longer one.
+        for pinned in dict.fromkeys((len(self.opening) - bool(self.hole.lead), len(self.opening))):
+            most = len(self.opening) + (options.max_tokens or self.room) + len(self.closing) + 1
+            reply = yield from self._write(options, dict(enumerate(self.opening[:pinned])), most)
+            if (written := self._after_lead(reply.token_ids)) is not None:
+                break
+        return reply, written or ""
+
+    def _missed(self, reply: Reply, written: str) -> bool:
+        return reply.finish_reason != "length" and self._end_of_hole(written) is None
 
     def _by_slots(self, lengths: Iterable[int]) -> Program[Reply]:
         ending = [*self.closing, self.tokenizer.marker(Marker.TURN_END.value)]
@@ -160,24 +174,8 @@ class Gap:
         return text[len(lead) :] if text.startswith(lead) else None
 
     def _end_of_hole(self, written: str) -> int | None:
-        body, anchor = self._unfenced(written), self.tokenizer.decode(self.tokenizer.encode(self.hole.anchor))
-        if not anchor:
-            return len(body)
-        if body.rstrip().endswith(anchor):
-            return len(body.rstrip()) - len(anchor)
-        # It wrote on past the anchor. The hole's text may hold that too, so take the place most like the file.
-        places = [found.start() for found in re.finditer(f"(?={re.escape(anchor)})", written)]
-        if places:
-            return max(places, key=lambda at: (len(commonprefix([body[at:], anchor + self.hole.after])), at))  # noqa: RUF071
-        words = r"\s*" * anchor[0].isspace() + r"\s*".join(map(re.escape, anchor.split()))
-        first_line = re.escape(anchor[: len(anchor) - len(anchor.lstrip())] + anchor.lstrip().partition("\n")[0])
-        found = re.search(words, body) or re.search(rf"{first_line}\s*\Z", body)
-        return found.start() if found else None
-
-    def _unfenced(self, written: str) -> str:
-        """Up to the last fence, which may begin the text if the lead ended its line."""
-        closes = [found.start() for found in re.finditer(rf"(\n|\A){self.fence}[ \t]*(?=\n|\Z)", written)]
-        return written[: closes[-1]] if closes else written
+        anchor = self.tokenizer.decode(self.tokenizer.encode(self.hole.anchor))  # as the model can spell it
+        return end_of_hole(written, self.fence, anchor, self.hole.after)
 
     def _cut(self, reply: Reply, middle: str, complete: bool) -> Reply:
         """The reply with only the hole's text and tokens, and with `max_tokens` and `stop` applied to those."""

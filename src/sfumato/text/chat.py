@@ -6,8 +6,10 @@ string, in which a user's `<turn|>` cannot be told from a real one.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
+from sfumato.errors import ContextError
 from sfumato.text.fields import objects, plain
 from sfumato.text.markers import MARKER_OF_SIGN, MODEL_LABEL, THOUGHT_LABEL, Marker
 from sfumato.text.messages import Turn, read_turns
@@ -18,6 +20,8 @@ _SIGN = re.compile(f"([{''.join(MARKER_OF_SIGN)}])")
 _OPEN_MODEL_TURN = Marker.TURN.sign + MODEL_LABEL
 _OPEN_THOUGHT = Marker.CHANNEL.sign + THOUGHT_LABEL
 _CLOSE_TURN = Marker.TURN_END.sign + "\n"
+_CHARACTERS_A_TOKEN = 6  # more than prose or code has
+_PIECE = 1 << 16
 SCHEMA_NOTE = "Reply with JSON that follows this schema:"
 
 
@@ -27,14 +31,22 @@ def prompt_ids(
     think: bool = False,
     tools: Sequence[Mapping[str, Any]] | None = None,
     note: str = "",
+    context: int | None = None,
 ) -> list[int]:
     """The ids of a conversation, ending where the model is to write next. `note` ends the system message.
 
     Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more than
-    100 levels deep.
+    100 levels deep. Raises ContextError for one that is far longer than `context`.
     """
     declarations = "".join(declaration(*tool) for tool in objects(plain(tools, "tools"), "tools"))
-    return _ids(tokenizer, "".join(_conversation(_with_note(read_turns(messages), note), think, declarations)))
+    text = "".join(_conversation(_with_note(read_turns(messages), note), think, declarations))
+    if context is not None and len(text) > max(_PIECE, _CHARACTERS_A_TOKEN * context):
+        # Tokenising takes about 100 bytes a character, so a text that may be many contexts long is tried in pieces.
+        pieces = (_ids(tokenizer, text[start : start + _PIECE]) for start in range(0, len(text), _PIECE))
+        counts = accumulate(len(piece) - 8 for piece in pieces)  # a cut may add a few
+        if count := next((count for count in counts if count > context), None):
+            raise ContextError(f"the prompt has over {count} tokens, but the context holds {context} in all")
+    return _ids(tokenizer, text)
 
 
 def exchange_ids(
