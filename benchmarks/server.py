@@ -83,8 +83,11 @@ def together(server, clients, path, bodies):
 
 
 def overhead(server, options):
-    """One causal token on a cached prompt: the least work that goes all the way through the engine."""
-    llm, own = sfumato.load(options.model), {"sfumato": {"mode": "causal"}, "seed": 1}
+    """One causal token on a cached prompt: the least work that goes all the way through the engine.
+
+    Each side has one thread, since the idle threads of one would spin on the cores that the other needs.
+    """
+    llm, own = sfumato.load(options.model, threads=1), {"sfumato": {"mode": "causal"}, "seed": 1}
     history = [user("Count from 1 to 3"), {"role": "assistant", "content": "1, 2, 3"}] * 40
     cases = [(CHAT, [], False), (CHAT, [], True), (CHAT, history, False)]
     cases += [(path, [], stream) for path in ("/v1/messages", "/v1/responses") for stream in (False, True)]
@@ -178,23 +181,23 @@ def fraction(layers):
 
 
 def main():
-    small, wide = {"overhead": overhead, "load": load}, {"cache": cache, "width": width}
+    lone, small, wide = {"overhead": overhead}, {"load": load}, {"cache": cache, "width": width}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(small | wide))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(lone | small | wide))
     parser.add_argument("--model", default="mini", help="for overhead and load")
     parser.add_argument("--layers", type=int, choices=range(1, 31), default=6, metavar="N", help="for cache and width")
     parser.add_argument("--tokens", type=int, default=8000, help="in the long conversation")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16], metavar="N")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(small | wide):
+    if unknown := set(options.parts) - set(lone | small | wide):
         parser.error(f"there is no part {min(unknown)!r}")
     print(f"{torch.get_num_threads()} threads; torch {torch.__version__}")
-    for group in (small, wide):
+    for group in (lone, small, wide):
         if not (parts := [part for name, part in group.items() if name in (options.parts or group)]):
             continue
         with ExitStack() as stack:
-            model = ["--model", options.model]
+            model = ["--model", options.model, *["--threads", 1] * (group is lone)]
             if group is wide:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "random.gguf")
                 write_random(path, fraction(options.layers), "q4_k_m", MINI / "tokenizer.json")

@@ -150,6 +150,7 @@ def test_closing_after_the_last_event_is_no_hang_up(serve):
 def test_health_fails_only_while_the_engine_is_stuck(held):
     server = held(stall=0.05)
     with dial(server, messages=user()):
+        assert server.entered.wait(30)
         server.wait_until(lambda: server.http.get("/health").status_code == 503)
     server.wait_until(lambda: not server.service.tickets)
     assert server.http.get("/health").json()["status"] == "stalled"
