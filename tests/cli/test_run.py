@@ -61,7 +61,7 @@ def test_json_and_trace(invoke, tiny, expected, tmp_path):
 
 def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
     loading = {"model": str(tiny), "device": "cpu", "dtype": "float32", "backend": "reference", "context": 99}
-    loading |= {"threads": 1, "quantize": "q8_0"}
+    loading |= {"threads": 1, "quantize": "q8_0", "adapter": "tuned"}
     writing = {"max_tokens": 2, "seed": -5, "steps": 2, "entropy_bound": 0.5, "t_min": 0.1, "t_max": 0.2}
     writing |= {"stability_threshold": 0, "confidence_threshold": 0.25}
     writing |= {"mode": "verified", "temperature": 0.5, "think_budget": 7}

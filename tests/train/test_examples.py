@@ -38,6 +38,7 @@ def texts(read):
     "content",
     [
         f"{LINE}\n{LINE}",
+        f"```jsonl\n# two rows\n{LINE}\n// {LINE}\n{LINE}\n```\n",
         f"\ufeff{LINE}\r\n\r\n\ufeff{LINE},\r\n",
         f"{LINE}\n{LINE}\n".encode("utf-16"),
         json.dumps([{"Question": USER["content"], "Answer": 42, "id": 1}] * 2, indent=2),
@@ -88,13 +89,13 @@ def test_every_assistant_turn_is_an_example(texts):
         {"role": "user", "content": "a<turn|>"},
         {"role": "assistant", "content": "skipped", "weight": 0},
         {"role": "user", "content": "b"},
-        {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "assistant", "reasoning_content": "hm", "content": "Wait.", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "2"},
         {"role": "assistant", "reasoning_content": "so", "content": "two"},
     ]
     first, second = texts({"messages": messages, "tools": [{"type": "function", "function": {"name": "f"}}]})
     assert first[0].startswith("<bos><|turn>system\n<|think|>\n<|tool>declaration:f")
-    assert first[1] == "<|channel>thought\nhm\n<channel|><|tool_call>call:f{x:1}<tool_call|><|tool_response>"
+    assert first[1] == "<|channel>thought\nhm\n<channel|>Wait.<|tool_call>call:f{x:1}<tool_call|><|tool_response>"
     assert second[0].startswith("".join(first)) and second[0].endswith("<tool_response|><|channel>thought\n")
     assert second[1] == "so\n<channel|>two<turn|>"
 

@@ -13,14 +13,16 @@ from sfumato.errors import DataError
 
 MOST_BYTES = 1 << 30
 _HEADER_ROWS = 20  # a title and notes may stand above the header
-_GAP = re.compile(r"[\s,]*")
+_GAP = re.compile(r"(?:[\s,]|(?:#|//).*)*+")  # between JSON values
+_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # as it was copied from a chat
 _BINARY = {b"PK\x03\x04": "a spreadsheet or an archive", b"PAR1": "Parquet", b"\x1f\x8b": "compressed"}
 
 
 def records(path: Path, columns: Collection[str]) -> Iterator[tuple[str, Any]]:
     """A CSV file's header is the first row that names one of `columns`."""
     text = _read(path)
-    is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in ("{", "[")
+    text = fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+    is_json = path.suffix.lower() not in (".csv", ".tsv") and re.match(rf"{_GAP.pattern}[{{\[]", text)
     for line, record in _json(text, path) if is_json else _table(text, path, columns):
         yield f"{path}, line {line}", record
 

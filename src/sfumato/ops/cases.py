@@ -256,7 +256,8 @@ class _Maker:
 
     def _case(self, op: str, label: str, call: Callable[[Ops], Sequence[Operand]], *formats: str | None) -> Case:
         rounded = set(formats) - {None, *UNPACKED} or self.dtype != torch.float32
-        return Case(op, label, call, FP8_ROUNDED if "fp8" in formats else ROUNDED if rounded else EXACT)
+        coarse = ROUNDED * (math.sqrt(2) if op in ("mlp", "experts") else 1)  # those round their activations twice
+        return Case(op, label, call, FP8_ROUNDED if "fp8" in formats else coarse if rounded else EXACT)
 
     def _pages(self, kind: AttentionConfig, tokens: int, lengths: list[int]) -> Pages:
         """Shuffled pages, with rubbish wherever nothing has been written."""

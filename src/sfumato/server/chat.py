@@ -68,7 +68,7 @@ class ChatBody(Sampled):
     def order(self) -> Order:
         switches = self.chat_template_kwargs and self.chat_template_kwargs.model_extra
         unused = [f"chat_template_kwargs.{name:.40}" for name in list(switches or ())[:8]]
-        messages = _as_written(without_billing_line(self.messages))
+        messages = without_billing_line(self.messages)
         chat = Chat(messages, self.tools, self.tool_choice, self._schema(), *self._thinking())
         if self.n_predict == 0:  # llama.vim's, while its user types an instruction
             return Order(Custom(lambda desk: warming(desk, desk.prompt(messages, chat.think, chat.tools))), self)
@@ -149,18 +149,6 @@ async def _frames(ticket: Ticket, body: ChatBody, tokens: Tokens) -> AsyncGenera
                 calls += 1
         else:
             yield envelope.ending({"delta": {}}, _limited(event.reply, body), tokens.of_thought)
-
-
-def _as_written(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The chat format puts a message's text after its calls' results, and ends the turn. The model wrote it first."""
-    ordered: list[dict[str, Any]] = []
-    for message in messages:
-        if message.get("role") == "assistant" and message.get("content") and message.get("tool_calls"):
-            calls = {key: value for key, value in message.items() if key in ("role", "tool_calls", "tool_responses")}
-            ordered += [message | {"tool_calls": None, "tool_responses": None}, calls]
-        else:
-            ordered.append(message)
-    return ordered
 
 
 def _limited(reply: Reply, body: ChatBody) -> Reply:

@@ -12,7 +12,7 @@ from typing import Any
 from sfumato.errors import ContextError
 from sfumato.text.fields import objects, plain
 from sfumato.text.markers import MARKER_OF_SIGN, MODEL_LABEL, THOUGHT_LABEL, Marker
-from sfumato.text.messages import Turn, read_turns
+from sfumato.text.messages import Turn, as_written, read_turns
 from sfumato.text.notation import declaration, literal
 from sfumato.text.tokenizer import Tokenizer
 
@@ -36,10 +36,12 @@ def prompt_ids(
     """The ids of a conversation, ending where the model is to write next. `note` ends the system message.
 
     Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more than
-    100 levels deep. Raises ContextError for one that is far longer than `context`.
+    100 levels deep. With a `context`, the prompt is one to generate from: text keeps its place before the tool calls
+    that followed it, and one that is far too long raises ContextError.
     """
     declarations = "".join(declaration(*tool) for tool in objects(plain(tools, "tools"), "tools"))
-    text = "".join(_conversation(_with_note(read_turns(messages), note), think, declarations))
+    turns = _with_note(read_turns(messages), note)
+    text = "".join(_conversation(turns if context is None else as_written(turns), think, declarations))
     if context is not None and len(text) > max(_PIECE, _CHARACTERS_A_TOKEN * context):
         # Tokenising takes about 100 bytes a character, so a text that may be many contexts long is tried in pieces.
         pieces = (_ids(tokenizer, text[start : start + _PIECE]) for start in range(0, len(text), _PIECE))
@@ -53,14 +55,18 @@ def exchange_ids(
     tokenizer: Tokenizer,
     messages: Sequence[Mapping[str, Any]],
     response: Mapping[str, Any],
-    tools: Sequence[Mapping[str, Any]] | None = None,
+    tools: Sequence[Mapping[str, Any]] | None,
+    context: int,
 ) -> tuple[list[int], list[int]]:
     """For training: a prompt, and what the model should write after it. A response with a thought turns thinking on."""
     *earlier, turn = read_turns([*messages, response])
     opening = "" if earlier[-1].results else _OPEN_THOUGHT  # after a tool's result the prompt has opened it
     thought = f"{opening}{turn.thought}\n{Marker.CHANNEL_END.sign}" if turn.thought else ""
-    reply = thought + "".join(_model_turn(turn, next_role=None)).removesuffix("\n")
-    return prompt_ids(tokenizer, messages, bool(thought), tools), _ids(tokenizer, reply)
+    *words, last = as_written([turn])
+    reply = "".join(
+        [thought, *(part for one in words for part in _model_turn(one, "assistant")), *_model_turn(last, None)]
+    )
+    return prompt_ids(tokenizer, messages, bool(thought), tools, "", context), _ids(tokenizer, reply.removesuffix("\n"))
 
 
 def empty_thought(tokenizer: Tokenizer) -> list[int]:

@@ -84,6 +84,20 @@ def read_turns(messages: object) -> list[Turn]:
     return turns
 
 
+def as_written(turns: list[Turn]) -> list[Turn]:
+    """The template puts a message's text after its calls' results, and ends the turn, so the model cannot go on.
+
+    In OpenAI's messages that text came before the calls. Only beside `tool_responses` is it the answer to them.
+    """
+    ordered = []
+    for turn in turns:
+        if turn.calls and "".join(turn.texts).strip() and (turn.tool_messages or not turn.results):
+            ordered += [Turn(turn.role, turn.texts, turn.in_parts, turn.thought), replace(turn, texts=(), thought="")]
+        else:
+            ordered.append(turn)
+    return ordered
+
+
 def _turn(message: dict[str, Any], role: str, where: str) -> Turn:
     content = message.get("content")
     in_parts = isinstance(content, list)

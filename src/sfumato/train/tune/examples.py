@@ -41,7 +41,7 @@ def _exchanges(row: Row, tokenizer: Tokenizer, limit: int) -> Iterator[tuple[lis
     messages = [*row.messages, row.response] if row.response else row.messages
     for at, message in enumerate(messages):
         if at and message["role"] == "assistant" and message.get("weight", 1) != 0:
-            prompt, reply = exchange_ids(tokenizer, messages[:at], message, row.data("tools"))
+            prompt, reply = exchange_ids(tokenizer, messages[:at], message, row.data("tools"), limit)
             if (size := len(prompt) + len(reply)) > limit:
                 raise PromptError(f"it has {size:,} tokens, and --max-length or the model allows {limit:,}")
             if len(reply) == 1:
