@@ -112,9 +112,9 @@ class TrainingOps(Ops):
         spare = -(~idle).sum(1, keepdim=True) % (64 if len(idle) <= _FEW_EXPERTS else 8)
         experts, rows = (~idle | (idle.cumsum(1) <= spare)).nonzero(as_tuple=True)
         counts = experts.bincount(minlength=len(idle)).tolist()
-        wide = _each(x.index_select(0, rows).split(counts), gate_up)
+        wide = _each(x.index_select(0, rows), gate_up, counts)
         inner = self._run(_weighted, [wide, weights[rows, experts]])
-        return torch.zeros_like(x).index_add(0, rows, _each(inner.split(counts), down))[:, None]
+        return torch.zeros_like(x).index_add(0, rows, _each(inner, down, counts))[:, None]
 
     def _narrow(self, x: Operand) -> Tensor:
         return self._plain(x).to(self.compute)
@@ -151,11 +151,11 @@ def _linear(x: Tensor, weight: Weight) -> Tensor:
     return frozen_linear(x, weight)
 
 
-def _each(inputs: Sequence[Tensor], stack: Weight) -> Tensor:
+def _each(x: Tensor, stack: Weight, counts: list[int]) -> Tensor:
     """Each expert's rows times its matrix."""
     if isinstance(stack, Tensor) and stack.requires_grad:
-        return torch.cat(list(map(_linear, inputs, stack.unbind())))
-    return torch.cat([frozen_linear(x, stack, expert) for expert, x in enumerate(inputs) if len(x)])
+        return torch.cat(list(map(_linear, x.split(counts), stack.unbind())))
+    return frozen_linear(x, stack, counts)
 
 
 def _mlp(x: Tensor, gate_up: Weight, down: Weight) -> Tensor:
