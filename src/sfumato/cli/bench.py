@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sfumato.cli import options
-from sfumato.cli.programs import has_tokenizer
+from sfumato.cli.programs import has_tokenizer, model_of
 from sfumato.errors import OptionError
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _given(
     from sfumato.evals import speed
 
     llm = chosen.load()
-    model, reply = llm._runner.model, None
+    model, reply = model_of(llm), None
     room = llm.context - model.config.canvas
     length = prompt_tokens or max(1, min(256 if model.ops.device.type == "cpu" else 4096, room))
     if length > max(room, 1):

@@ -1,14 +1,12 @@
 """The files of `eval` and `analyze`: lines that are too many to hold at once, and a trace of many replies."""
 
-import io
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sfumato.cli.programs import prompt_of
-from sfumato.cli.prompts import STANDARD_INPUT, name_of, opened
+from sfumato.cli.prompts import STANDARD_INPUT, as_text, name_of
 from sfumato.cli.trace import Trace
 from sfumato.errors import DataError, OptionError
 
@@ -20,14 +18,11 @@ _LONGEST_LINE = 64_000_000  # characters; the last line of a trace that fills th
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    try:
-        with opened(path) as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
-            while line := text.readline(_LONGEST_LINE + 1):
-                if len(line) > _LONGEST_LINE:
-                    raise DataError(f"{name_of(path)} has a line of over {_LONGEST_LINE:,} characters")
-                yield line
-    except UnicodeError:
-        raise DataError(f"{name_of(path)} is not UTF-8 or UTF-16 text; if it is text, save it as UTF-8") from None
+    with as_text(path) as text:
+        while line := text.readline(_LONGEST_LINE + 1):
+            if len(line) > _LONGEST_LINE:
+                raise DataError(f"{name_of(path)} has a line of over {_LONGEST_LINE:,} characters")
+            yield line
 
 
 def refuse_to_overwrite(option: str, output: Path | None, *inputs: Path | None) -> None:

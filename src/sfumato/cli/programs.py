@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sfumato.api import LLM
     from sfumato.engine.events import Event
+    from sfumato.model import Model
     from sfumato.tasks.desk import Messages
 
 Events = Generator["Event", None, None]
@@ -31,6 +32,10 @@ def prompt_of(llm: "LLM", messages: "Messages", **keywords: Any) -> list[int]:
 
     with closing(generate(llm._desk, messages, **keywords)) as program:
         return next(work.context for work in program if isinstance(work, Hold))
+
+
+def model_of(llm: "LLM") -> "Model":
+    return llm._desk.runner.model
 
 
 def has_tokenizer(llm: "LLM") -> bool:

@@ -36,13 +36,13 @@ def read_prompt(argument: str | None, file: Path | None, what: str = "prompt") -
 
 
 def read_text(file: Path) -> str:
-    with _as_text(file) as stream:
+    with as_text(file) as stream:
         return _checked(stream.read(_MAX_CHARACTERS + 1), file)
 
 
 def piped_lines() -> Iterator[str]:
     """Each line as soon as it arrives, so that another program can hold a conversation."""
-    with _as_text(STANDARD_INPUT) as stream:
+    with as_text(STANDARD_INPUT) as stream:
         while line := stream.readline(_MAX_CHARACTERS + 1):
             yield _checked(line, STANDARD_INPUT)
 
@@ -78,7 +78,7 @@ def opened(file: Path) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def _as_text(file: Path) -> Iterator[io.TextIOWrapper]:
+def as_text(file: Path) -> Iterator[io.TextIOWrapper]:
     try:
         with opened(file) as raw:
             # JSON's rule tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark.
