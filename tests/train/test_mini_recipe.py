@@ -114,19 +114,8 @@ def test_a_run_is_not_overwritten_by_accident(folder, capsys):
 
 
 def test_a_new_run_can_start_from_a_finished_folder(folder, tiny, tmp_path):
-    arguments = [
-        "--out",
-        str(tmp_path),
-        "--steps",
-        "1",
-        "--batch",
-        "2",
-        "--puzzles",
-        "1",
-        "--seed",
-        "1",
-        "--start-from",
-    ]
+    arguments = ["--out", str(tmp_path), "--steps", "1", "--batch", "8", "--puzzles", "1", "--seed", "1"]
+    arguments += ["--teacher", str(folder), "--start-from"]
     with pytest.raises(SystemExit, match="mini's shape"):
         main([*arguments, str(tiny)])
     main([*arguments, str(folder)])

@@ -12,6 +12,7 @@ from sfumato.model import load_model
 from sfumato.train.batch import Batch, Example, Objective, collate
 from sfumato.train.objective import denoise, encode, losses, self_conditioning
 from sfumato.train.ops import TrainingOps
+from sfumato.train.teacher import Teacher
 
 CPU = torch.device("cpu")
 
@@ -99,3 +100,24 @@ def test_canvases_count_from_the_reply_and_are_filled(model):
 def test_an_example_that_does_not_fit_is_refused(model):
     with pytest.raises(OptionError, match="within 10 tokens"):
         collate([Example([9] * 3, [9] * 9)] * 2, 10, model.config, Objective(), np.random.default_rng(0))
+
+
+def test_a_teachers_predictions_replace_the_targets_of_its_task(tiny, model, batch):
+    free = batch.free.clone()
+    free[2, 0] = False
+    batch, taught = batch._replace(tasks=torch.arange(8) % 2, free=free), [0, 4, 6]
+    others, twin = [row for row in range(8) if row not in taught], load(tiny)
+    plain, same = (losses(model, batch, Objective(), teacher=teacher) for teacher in (None, Teacher(twin, 0)))
+    assert torch.equal(same.canvas[others], plain.canvas[others])
+    assert same.canvas[taught].abs().max() < 1e-4 and same.causal < plain.causal
+
+    with torch.no_grad():
+        twin.embedding.mul_(1.5)
+    apart = losses(model, batch, Objective(), teacher=Teacher(twin, 0, weight=2))
+    own, target = (
+        one.logits(denoise(one, batch.noisy, None, batch.starts, encode(one, batch.tokens)[1])).view(8, 8, -1)[6]
+        for one in (model, twin)
+    )
+    divergence = (target.softmax(-1) * (target.log_softmax(-1) - own.log_softmax(-1))).sum(-1).mean()
+    assert apart.canvas[6].item() == pytest.approx(2 * divergence.item(), rel=1e-3)
+    assert torch.autograd.grad(apart.total, twin.embedding, allow_unused=True) == (None,)

@@ -11,6 +11,7 @@ from sfumato.train.batch import Batch, Objective, conditioned
 from sfumato.train.ops import training
 from sfumato.train.past import EncoderPast, canvas_pasts, encoder_pasts
 from sfumato.train.rollout import visit
+from sfumato.train.teacher import Teacher
 
 
 class Losses(NamedTuple):
@@ -30,14 +31,15 @@ class Share(NamedTuple):
     anywhere: Callable[[bool], bool] = bool  # whether something holds in any process
 
 
-def losses(model: Model, batch: Batch[Tensor], objective: Objective, share: Share | None = None) -> Losses:
+def losses(
+    model: Model, batch: Batch[Tensor], objective: Objective, share: Share | None = None, teacher: Teacher | None = None
+) -> Losses:
     ops, cap = training(model.ops), model.config.soft_cap
     share = share or Share(len(batch.noisy), batch.scored.sum().clamp(min=1), conditioned(len(batch.noisy)))
-    hidden, encoded = encode(model, batch.tokens)
-    surprise = ops.surprise(hidden, batch.tokens.roll(-1, 1), model.embedding, cap)
-    causal = (surprise * batch.scored.flatten()).sum() / share.scored
+    read, encoded = encode(model, batch.tokens)
+    ahead = ops.surprise(read, batch.tokens.roll(-1, 1), model.embedding, cap).view_as(batch.tokens)
 
-    first, noisy, right = batch.first(share.conditioned), batch.noisy, causal.new_zeros(())
+    first, noisy, right = batch.first(share.conditioned), batch.noisy, ahead.new_zeros(())
     expected = torch.zeros(noisy.numel(), model.config.hidden, device=noisy.device)
     if share.conditioned and objective.rollout_steps:
         visited = visit(model, first, encoded, objective, share.anywhere)
@@ -48,7 +50,15 @@ def losses(model: Model, batch: Batch[Tensor], objective: Objective, share: Shar
 
     with ops.imbalances() as imbalances:  # only the canvas's rows count: many of the encoder's are padding
         hidden = denoise(model, noisy, expected, batch.starts, encoded)
-    canvas = ops.surprise(hidden, batch.clean, model.embedding, cap).view_as(batch.clean).mean(1)
+    surprise = ops.surprise(hidden, batch.clean, model.embedding, cap).view_as(batch.clean)
+    if teacher and len(rows := teacher.rows(batch)):
+        taught, past = encode(teacher.model, batch.tokens[rows])
+        ahead = teacher.replace(ahead, rows, model, read, taught)
+        given = expected.unflatten(0, noisy.shape)[rows].flatten(0, 1)
+        taught = denoise(teacher.model, noisy[rows], given, batch.starts[rows], past)
+        surprise = teacher.replace(surprise, rows, model, hidden, taught)
+
+    canvas, causal = surprise.mean(1), (ahead * batch.scored).sum() / share.scored
     imbalance = torch.stack(imbalances).mean()
     own = (canvas.sum() + objective.balance_weight * imbalance * len(canvas)) / share.rows
     return Losses(own + objective.causal_weight * causal, canvas, causal, imbalance, right)

@@ -14,11 +14,14 @@ from sfumato.train.objective import Losses, losses
 from sfumato.train.ops import training
 from sfumato.train.optimizer import Optimizer, Rates
 from sfumato.train.state import Identity, restore_state, save_state
+from sfumato.train.teacher import Teacher
 
 
 class Trainer:
-    def __init__(self, model: Model, objective: Objective, rates: Rates, graph: bool = False) -> None:
-        self.model, self.objective = model, objective
+    def __init__(
+        self, model: Model, objective: Objective, rates: Rates, graph: bool = False, teacher: Teacher | None = None
+    ) -> None:
+        self.model, self.objective, self.teacher = model, objective, teacher
         self.optimizer = Optimizer(model, rates, training(model.ops).compute)
         self.steps = 0
         self.progress = 0.0  # through the schedule, from 0 to 1
@@ -57,6 +60,6 @@ class Trainer:
 
     def _gradients(self, batch: Batch[Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
         weights = self.optimizer.weights
-        results = losses(self.model, batch, self.objective)
+        results = losses(self.model, batch, self.objective, teacher=self.teacher)
         gradients = torch.autograd.grad(results.total, list(weights.values()))
         return [result.detach() for result in results], dict(zip(weights, gradients, strict=True))

@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rollouts", type=int, default=0, help="take half the inputs from sampler runs of up to this many steps")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out")
     add("--start-from", type=Path, help="begin a new run with the weights of this model folder")
+    add("--teacher", type=Path, help="on Sudoku, learn the predictions of this model folder instead of the solutions")
     add("--save-seconds", type=float, default=60, help="between checkpoints (default 60)")
     add("--workers", type=int, help="processes that make data (default up to 13 on a GPU, none on a CPU)")
     add("--threads", type=int, help="for PyTorch on a CPU")
@@ -86,9 +87,10 @@ def _run(options: argparse.Namespace, began: float) -> Run:
         workers=check_integer("--workers", options.workers, 0, 256),
         compute=torch.bfloat16 if options.bfloat16 else torch.float32,
         compiled=bool(options.compile),
-        graph=gpu and options.graph and not options.rollouts,  # a run's length is read on the host
+        graph=gpu and options.graph and not (options.rollouts or options.teacher),  # those read tensors on the host
         resume=options.resume,
         start_from=options.start_from,
+        teacher=options.teacher,
     )
 
 

@@ -35,8 +35,8 @@ class Bucket:
     preamble: float  # the share with a system prompt, and the share with thinking
 
 
-SHORT = Bucket(128, 1, (36, 1, 9, 5, 3, 34, 7, 5), history=0.05, preamble=0.05)
-MEDIUM = Bucket(448, 3 / 8, (12, 2, 16, 12, 6, 44, 6, 2), history=0.65, preamble=0.2)
+SHORT = Bucket(128, 1, (28, 1, 9, 9, 3, 38, 7, 5), history=0.05, preamble=0.05)
+MEDIUM = Bucket(448, 3 / 8, (9, 2, 14, 17, 5, 45, 6, 2), history=0.65, preamble=0.2)
 LONG = Bucket(1536, 3 / 32, (15, 2, 12, 12, 10, 41, 6, 2), history=0.9, preamble=0.2)
 CYCLE = (SHORT, MEDIUM, SHORT, SHORT, LONG, SHORT, MEDIUM, SHORT, SHORT, MEDIUM, SHORT)
 

@@ -22,6 +22,7 @@ from sfumato.train.mini.tokenizer import VOCAB, build_tokenizer, tokenizer_files
 from sfumato.train.ops import TrainingOps
 from sfumato.train.optimizer import Rates
 from sfumato.train.state import STATE
+from sfumato.train.teacher import Teacher
 from sfumato.train.trainer import Trainer
 
 CONFIG = ModelConfig(
@@ -60,6 +61,7 @@ class Run:
     graph: bool = False
     resume: bool = False
     start_from: Path | None = None
+    teacher: Path | None = None  # whose Sudoku is to be kept
 
 
 def make_mini(run: Run) -> int:
@@ -76,7 +78,12 @@ def make_mini(run: Run) -> int:
         _take_weights(model, run.start_from)
     else:
         _order_numbers(model)
-    trainer = Trainer(model, replace(OBJECTIVE, rollout_steps=run.rollouts, keep_failures=True), rates, run.graph)
+    teacher = None
+    if run.teacher:
+        teacher = Teacher(new_model(CONFIG, model.ops, run.seed), TASKS.index("sudoku"))
+        _take_weights(teacher.model, run.teacher)
+    objective = replace(OBJECTIVE, rollout_steps=run.rollouts, keep_failures=True)
+    trainer = Trainer(model, objective, rates, run.graph, teacher)
     identity = {"seed": run.seed, "batch": run.batch, "puzzles": run.puzzles, "model": asdict(CONFIG)}
     if run.resume:
         trainer.restore(state, identity)

@@ -1,0 +1,31 @@
+"""Keeps a hard skill while a model learns others: on that skill's rows, the target is what an earlier model predicts.
+
+The true solution of a hard Sudoku is mostly a surprise, so its gradient is mostly noise, which a small batch does not
+average away. A teacher's prediction has no such noise, and pulls back whatever the other tasks disturb.
+"""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sfumato.model import Model
+from sfumato.train.batch import Batch
+
+
+@dataclass(frozen=True)
+class Teacher:
+    model: Model
+    task: int
+    weight: float = 2.5  # of the divergence, where a cross-entropy has 1
+
+    def rows(self, batch: Batch[Tensor]) -> Tensor:
+        """Not those with pins, which the teacher may never have seen."""
+        return ((batch.tasks == self.task) & batch.free.all(1)).nonzero()[:, 0]
+
+    def replace(self, surprise: Tensor, rows: Tensor, student: Model, hidden: Tensor, taught: Tensor) -> Tensor:
+        """`surprise` [B, T], with the divergence in `rows`. `hidden` is [B * T, H], and `taught` only those rows."""
+        own = student.logits(hidden.unflatten(0, surprise.shape)[rows].flatten(0, 1)).log_softmax(-1)
+        target = self.model.logits(taught).detach().log_softmax(-1)
+        divergence = F.kl_div(own, target, reduction="none", log_target=True).sum(-1)
+        return surprise.index_copy(0, rows, self.weight * divergence.view(len(rows), -1))
