@@ -103,9 +103,7 @@ def test_an_example_that_does_not_fit_is_refused(model):
 
 
 def test_a_teachers_predictions_replace_the_targets_of_its_task(tiny, model, batch):
-    free = batch.free.clone()
-    free[2, 0] = False
-    batch, taught = batch._replace(tasks=torch.arange(8) % 2, free=free), [0, 4, 6]
+    batch, taught = batch._replace(tasks=torch.arange(8) % 2, shifted=torch.arange(8) == 2), [0, 4, 6]
     others, twin = [row for row in range(8) if row not in taught], load(tiny)
     plain, same = (losses(model, batch, Objective(), teacher=teacher) for teacher in (None, Teacher(twin, 0)))
     assert torch.equal(same.canvas[others], plain.canvas[others])
@@ -121,3 +119,19 @@ def test_a_teachers_predictions_replace_the_targets_of_its_task(tiny, model, bat
     divergence = (target.softmax(-1) * (target.log_softmax(-1) - own.log_softmax(-1))).sum(-1).mean()
     assert apart.canvas[6].item() == pytest.approx(2 * divergence.item(), rel=1e-3)
     assert torch.autograd.grad(apart.total, twin.embedding, allow_unused=True) == (None,)
+
+
+def test_free_positions_count_more_among_pins_and_a_teacher_sees_no_pins(tiny, model):
+    examples = [Example([9, 8, 7], list(range(10, 18)), pinned=range(6))] * 2
+    batch = collate(examples, 16, model.config, Objective(heavy_noise=1), np.random.default_rng(0))
+    batch = Batch(*map(torch.from_numpy, batch))
+    assert torch.equal(batch.noisy[:, :6], batch.clean[:, :6]) and (batch.unpinned != batch.clean)[1, :6].any()
+    past, weights = encode(model, batch.tokens)[1], torch.tensor([1] * 6 + [2] * 2)
+    own, target = (
+        model.logits(denoise(model, ids, None, batch.starts, past)).view(2, 8, -1)[1].log_softmax(-1)
+        for ids in (batch.noisy, batch.unpinned)
+    )
+    surprise, divergence = -own[range(8), batch.clean[1]], (target.exp() * (target - own)).sum(-1)
+    for teacher, each in ((None, surprise), (Teacher(load(tiny), 0, weight=1), divergence)):
+        found = losses(model, batch, Objective(), teacher=teacher).canvas[1]
+        assert found.item() == pytest.approx((each * weights).mean().item(), rel=1e-3)

@@ -50,6 +50,8 @@ class Batch(NamedTuple, Generic[Array]):
     noisy: Array  # [B, C]
     tasks: Array  # [B]
     free: Array  # bool [B, C]: not pinned
+    unpinned: Array  # [B, C]: `noisy`, had there been no pins
+    shifted: Array  # bool [B]
     seeds: Array  # [B]: for a run of the sampler
 
     def first(self, rows: int) -> "Batch[Array]":
@@ -73,7 +75,7 @@ def collate(
         raise OptionError("a batch needs two examples or more, since half of it is self-conditioned")
     tokens, scored = np.full((rows, length + canvas), EOS), np.zeros((rows, length), bool)
     starts, tasks = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
-    free = np.ones(tokens.shape, bool)
+    free, shifted = np.ones(tokens.shape, bool), np.zeros(rows, bool)
     for row, example in zip(rng.permutation(rows), examples, strict=True):
         if not example.prompt or not example.reply or example.least_length(canvas) > length:
             raise OptionError(f"an example needs a prompt and a reply whose last canvas starts within {length} tokens")
@@ -84,11 +86,11 @@ def collate(
         starts[row], tasks[row] = first + canvas * rng.integers((end - first) // canvas), example.task
         if objective.shifted and not example.pinned and rng.random() < objective.shifted:
             starts[row] = rng.integers(first, min(length + 1, first + len(example.reply)))
-            free[row, starts[row]] = False
+            free[row, starts[row]], shifted[row] = False, True
         free[row, [first + position for position in example.pinned]] = False
 
     clean, free = (np.take_along_axis(array, starts[:, None] + np.arange(canvas), axis=1) for array in (tokens, free))
     level = rng.uniform(np.where(rng.random(rows) < objective.heavy_noise, 0.75, _MARGIN), 1 - _MARGIN)
-    noised = free & (rng.random(clean.shape) < level[:, None])
-    noisy = np.where(noised, rng.integers(config.vocab, size=clean.shape), clean)
-    return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks, free, rng.integers(2**62, size=rows))
+    unpinned = np.where(rng.random(clean.shape) < level[:, None], rng.integers(config.vocab, size=clean.shape), clean)
+    noisy, seeds = np.where(free, unpinned, clean), rng.integers(2**62, size=rows)
+    return Batch(tokens[:, :length].copy(), scored, starts, clean, noisy, tasks, free, unpinned, shifted, seeds)

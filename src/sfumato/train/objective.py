@@ -55,10 +55,13 @@ def losses(
         taught, past = encode(teacher.model, batch.tokens[rows])
         ahead = teacher.replace(ahead, rows, model, read, taught)
         given = expected.unflatten(0, noisy.shape)[rows].flatten(0, 1)
-        taught = denoise(teacher.model, noisy[rows], given, batch.starts[rows], past)
+        shown = torch.where(batch.free, noisy, batch.unpinned)[rows]
+        taught = denoise(teacher.model, shown, given, batch.starts[rows], past)
         surprise = teacher.replace(surprise, rows, model, hidden, taught)
 
-    canvas, causal = surprise.mean(1), (ahead * batch.scored).sum() / share.scored
+    # A few free positions among many pins, as in a decision, would hardly be learnt at an equal weight.
+    weights = torch.where(batch.free, batch.free.float().mean(1, keepdim=True).rsqrt(), 1)
+    canvas, causal = (surprise * weights).mean(1), (ahead * batch.scored).sum() / share.scored
     imbalance = torch.stack(imbalances).mean()
     own = (canvas.sum() + objective.balance_weight * imbalance * len(canvas)) / share.rows
     return Losses(own + objective.causal_weight * causal, canvas, causal, imbalance, right)

@@ -20,8 +20,8 @@ class Teacher:
     weight: float = 2.5  # of the divergence, where a cross-entropy has 1
 
     def rows(self, batch: Batch[Tensor]) -> Tensor:
-        """Not those with pins, which the teacher may never have seen."""
-        return ((batch.tasks == self.task) & batch.free.all(1)).nonzero()[:, 0]
+        """The teacher may never have seen a shifted canvas, or pins. It is shown a canvas without its pins."""
+        return ((batch.tasks == self.task) & ~batch.shifted).nonzero()[:, 0]
 
     def replace(self, surprise: Tensor, rows: Tensor, student: Model, hidden: Tensor, taught: Tensor) -> Tensor:
         """`surprise` [B, T], with the divergence in `rows`. `hidden` is [B * T, H], and `taught` only those rows."""

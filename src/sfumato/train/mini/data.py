@@ -35,8 +35,8 @@ class Bucket:
     preamble: float  # the share with a system prompt, and the share with thinking
 
 
-SHORT = Bucket(128, 1, (28, 1, 9, 9, 3, 38, 7, 5), history=0.05, preamble=0.05)
-MEDIUM = Bucket(448, 3 / 8, (9, 2, 14, 17, 5, 45, 6, 2), history=0.65, preamble=0.2)
+SHORT = Bucket(128, 1, (27, 1, 9, 10, 3, 35, 8, 7), history=0.05, preamble=0.05)
+MEDIUM = Bucket(448, 3 / 8, (8, 1, 14, 20, 5, 39, 7, 6), history=0.65, preamble=0.2)
 LONG = Bucket(1536, 3 / 32, (15, 2, 12, 12, 10, 41, 6, 2), history=0.9, preamble=0.2)
 CYCLE = (SHORT, MEDIUM, SHORT, SHORT, LONG, SHORT, MEDIUM, SHORT, SHORT, MEDIUM, SHORT)
 
@@ -77,7 +77,7 @@ class MiniData:
                 example = example._replace(
                     prompt=prompt_ids(tokenizer, conversation.messages(case, history, system), think)
                 )
-            if task == "sudoku" and rng.random() < 0.1:
+            if task == "sudoku" and rng.random() < 0.35:
                 example = pinned.with_clues(example, tokenizer)
             if example.least_length(self.config.canvas) <= bucket.length:
                 return example
