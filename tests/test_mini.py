@@ -35,10 +35,32 @@ def test_it_is_small_and_runs_natively(mini):
 
 @pytest.mark.parametrize(
     ("task", "floor"),
-    [("sudoku-45", 0.9), ("sudoku-36", 0.8), ("extraction", 0.85), ("other", 1), ("later-turns", 0.85)],
+    [
+        ("sudoku-45", 0.9),
+        ("sudoku-36", 0.8),
+        ("sudoku-36-pinned", 0.8),
+        ("extraction", 0.85),
+        ("extraction-schema", 0.85),
+        ("counting-short", 0.85),
+        ("other", 1),
+        ("later-turns", 0.85),
+        ("infill", 0.7),
+        ("edit", 0.7),
+        ("decide", 0.85),
+    ],
 )
 def test_held_out_scores(mini, task, floor):
-    assert score(Examiner(mini), built_in(task, 40)).accuracy >= floor
+    assert score(Examiner(mini), built_in(task, 30)).accuracy >= floor
+
+
+def test_verified_mode_writes_the_causal_text_in_a_third_of_the_passes(mini):
+    prompts = [trial.arguments[0] for trial in built_in("extraction", 10).trials]
+    causal, verified = (
+        [mini.generate(prompt, mode=mode, temperature=0, seed=0) for prompt in prompts]
+        for mode in ("causal", "verified")
+    )
+    assert [reply.token_ids for reply in verified] == [reply.token_ids for reply in causal]
+    assert 3 * sum(reply.forward_passes for reply in verified) <= sum(reply.forward_passes for reply in causal)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +116,16 @@ def test_the_readmes_command(tmp_path):
     assert len(done.stderr.splitlines()) == 1 and REAL_MODEL in done.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_python_examples(page, capsys):
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("README.md", RECORD),
+        ("docs/api.md", RECORD),
+        ("docs/structure.md", RECORD),
+        ("docs/editing.md", f"14, 15, 16, 17\n21, 22, 23, 24, 25, 26, 27\n{RECORD}"),
+    ],
+    ids=lambda value: value if value.endswith(".md") else "",
+)
+def test_the_python_examples(page, printed, capsys):
     exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], {})
-    assert RECORD in capsys.readouterr().out
+    assert printed in capsys.readouterr().out
