@@ -226,3 +226,21 @@ def test_a_request_that_arrives_during_the_drain_is_told_to_come_back(serve):
     response = server.post(CHAT, messages=user())
     assert (response.status_code, response.headers["retry-after"]) == (503, "5")
     assert server.http.get("/health").json()["status"] == "draining"
+
+
+@pytest.mark.parametrize(
+    ("body", "on_the_loop"),
+    [
+        ({}, True),
+        ({"messages": user("x " * 3000), "max_tokens": 1}, False),
+        ({"sfumato": {"regex": "[a-z]+"}}, False),
+        ({"sfumato": {"choices": ["yes"]}}, False),
+        ({"response_format": {"type": "json_object"}}, False),
+        ({"tools": [{"type": "function", "function": {"name": "look"}}]}, False),
+    ],
+)
+def test_only_a_short_request_without_a_grammar_is_read_on_the_event_loop(serve, monkeypatch, body, on_the_loop):
+    server, threads, program = serve(lambda prompt: "yes"), [], Order.program
+    monkeypatch.setattr(Order, "program", lambda *given: threads.append(threading.current_thread()) or program(*given))
+    server.post(CHAT, **{"messages": user(), "max_tokens": 4} | body)
+    assert [thread is server.thread for thread in threads] == [on_the_loop]

@@ -39,9 +39,10 @@ class Job:
         try:
             item = self.program.send(result)
             while not isinstance(item, Work):
-                self._emit(item)
+                self.events.append(item)
                 item = next(self.program)
             self.work = item
+            self._announce()
         except StopIteration:
             self.end(END)
         except BaseException as error:
@@ -53,7 +54,8 @@ class Job:
 
     def end(self, last: object) -> None:
         self.over = True
-        self._emit(last)
+        self.events.append(last)
+        self._announce()
 
     def align(self, cache: Cache) -> None:
         """Roll back what the work does not want, such as a rejected draft, and take what others have encoded."""
@@ -69,7 +71,7 @@ class Job:
             self.branch = longest if longest - len(sequence.ids) > cache.config.canvas else self.branch * known
         self._context, self._checked = context, len(sequence.ids)
 
-    def _emit(self, event: object) -> None:
-        self.events.append(event)
-        if self.wake:
+    def _announce(self) -> None:
+        """Once for a run of events, since each wake hands the interpreter's lock to the listener and back."""
+        if self.wake and self.events:
             self.wake()

@@ -1,6 +1,5 @@
 """Anthropic's Messages API, which Claude Code speaks."""
 
-import asyncio
 import json
 import uuid
 from collections.abc import AsyncGenerator
@@ -30,7 +29,7 @@ _SIGNATURE = "sfumato"  # clients drop a thought that has none; nothing checks i
 
 @router.post("/v1/messages", summary="Chat, as Anthropic's API")
 async def messages(body: MessagesBody, http: Request) -> Response:
-    reading = await asyncio.to_thread(read, body)
+    reading = await off_loop(http, lambda: read(body), linear=True)
     order = Order(
         reading.chat, body, body.max_tokens, body.seed, body.stop_sequences, body.temperature, unused=reading.unused
     )

@@ -102,6 +102,14 @@ class Order:
         idle = ["temperature"] if self.temperature is not None and not self._samples_tokens else []
         return sorted({*self.body.ignored, *self.unused, *idle})
 
+    @property
+    def is_plain(self) -> bool:
+        """Its program costs no more than tokenising. A grammar may take seconds, however short it is."""
+        task, own = self.task, self.body.sfumato
+        if isinstance(task, Chat) and (task.schema is not None or task.tools):
+            return False
+        return isinstance(task, Chat | Continue) and (own is None or (own.regex is None and own.choices is None))
+
     def program(self, desk: Desk) -> Program[None]:
         """Checks everything and tokenises, so it blocks."""
         if isinstance(task := self.task, Custom):

@@ -1,6 +1,5 @@
 """OpenAI's Responses API, which Codex speaks. Nothing is stored, so each request brings its whole conversation."""
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator
@@ -15,7 +14,7 @@ from sfumato.server.blocks import Closed, Grown, Kind, Opened, Rows, blocks
 from sfumato.server.errors import explain
 from sfumato.server.order import Order
 from sfumato.server.responses_input import Reading, ResponsesBody, read
-from sfumato.server.service import Ticket, admit, timings
+from sfumato.server.service import Ticket, admit, off_loop, timings
 from sfumato.server.tokens import Tokens
 from sfumato.server.wire import FAILURE, EventStream, Json, sse
 from sfumato.text import ToolCall
@@ -28,7 +27,7 @@ _PARTS = {"thought": "reasoning_text", "text": "output_text"}
 
 @router.post("/v1/responses", summary="Chat, as OpenAI's Responses API")
 async def responses(body: ResponsesBody, http: Request) -> Response:
-    reading = await asyncio.to_thread(read, body)
+    reading = await off_loop(http, lambda: read(body), linear=True)
     order = Order(
         reading.chat, body, body.max_output_tokens, body.seed, body.stop, body.temperature, body.logprobs,
         unused=reading.unused,

@@ -22,6 +22,7 @@ from sfumato.tasks.decide import Decisions
 Result = TypeVar("Result")
 TICKETS = "sfumato.tickets"  # in a request's scope: those that the gate closes when it ends, however it ends
 NOTES = "sfumato.notes"  # and there too: what was repaired in its body
+_LIGHT_BYTES = 1 << 12  # so short a body is read sooner than another thread wakes
 _HEAVY_BYTES = 1 << 19  # tokenising takes 100 bytes a character, so longer bodies take turns
 
 
@@ -68,7 +69,7 @@ class Ticket:
 
     async def prepare(self, http: Request) -> None:
         try:
-            program = await off_loop(http, lambda: self.order.program(self.service.desk))
+            program = await off_loop(http, lambda: self.order.program(self.service.desk), self.order.is_plain)
         except ContextError as error:
             raise Overflow(error, self.service.llm.context) from None
         self._events = self._watched(self.service.scheduler.arun(program))
@@ -114,9 +115,12 @@ def service_of(http: Request) -> Service:
     return http.app.state.service
 
 
-async def off_loop(http: Request, work: Callable[[], Result]) -> Result:
-    """For work that grows with the body, such as tokenising."""
-    pool = service_of(http).heavy if len(await http.body()) > _HEAVY_BYTES else None
+async def off_loop(http: Request, work: Callable[[], Result], linear: bool = False) -> Result:
+    """For work that grows with the body, such as tokenising. If it is no worse than `linear`, a little is done here."""
+    size = len(await http.body())
+    if linear and size <= _LIGHT_BYTES:
+        return work()
+    pool = service_of(http).heavy if size > _HEAVY_BYTES else None
     return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
