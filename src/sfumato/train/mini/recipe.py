@@ -73,14 +73,15 @@ def make_mini(run: Run) -> int:
         write_whole(run.out / name, content)
     data = MiniData(CONFIG, OBJECTIVE, _seed_puzzles(run.puzzles, run.workers), run.batch, run.seed)
 
-    model = new_model(CONFIG, TrainingOps(run.device, CONFIG.eps, run.compute, run.compiled), run.seed)
+    ops = TrainingOps(run.device, CONFIG.eps, run.compute, run.compiled)
+    model = new_model(CONFIG, ops, run.seed)
     if run.start_from:
         _take_weights(model, run.start_from)
     else:
         _order_numbers(model)
     teacher = None
     if run.teacher:
-        teacher = Teacher(new_model(CONFIG, model.ops, run.seed), TASKS.index("sudoku"))
+        teacher = Teacher(new_model(CONFIG, ops, run.seed), TASKS.index("sudoku"))
         _take_weights(teacher.model, run.teacher)
     objective = replace(OBJECTIVE, rollout_steps=run.rollouts, keep_failures=True)
     trainer = Trainer(model, objective, rates, run.graph, teacher)
