@@ -62,7 +62,7 @@ class InputProcessor:
             ids = self.prompt_ids(prompt, bool(params.think), params.tools, plan.note)
         else:
             self.chat_format.check_ids(ids := self.check_length(self.check_ids(prompt, "prompt")))
-        pins, parser = self._pins(params, ids), self.chat_format.parser(ids, params.stops, not plan.is_constrained)
+        pins, parser = self._pins(params, ids), plan.parser(ids)
         rules, notes = plan.rules(ids, pins, is_chat), [*plan.notes, *self.unused(given)]
         return Request(ids, params, self.budget(ids, params), self.stop_ids, parser, rules, pins, drafts, notes)
 

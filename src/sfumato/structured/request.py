@@ -10,7 +10,7 @@ from sfumato.errors import OptionError
 from sfumato.params import SamplingParams
 from sfumato.structured.rules import Rules
 from sfumato.structured.tools import Calling, read_calling
-from sfumato.text import SCHEMA_NOTE, ChatFormat
+from sfumato.text import SCHEMA_NOTE, ChatFormat, ReplyParser
 
 if TYPE_CHECKING:
     from sfumato.structured.grammar import Call, Constraint, Vocabulary
@@ -75,6 +75,10 @@ class Plan:
         """Whether the answer has a grammar."""
         return self.constraint is not None
 
+    def parser(self, prompt_ids: Sequence[int]) -> ReplyParser:
+        params = self.params
+        return self.structure.chat_format.parser(prompt_ids, params.stops, not self.is_constrained, params.tools)
+
     def rules(self, prompt_ids: Sequence[int], pins: Mapping[int, int], is_chat: bool) -> Rules:
         """Fresh rules for one reply. `is_chat` is false for a prompt that came as token ids."""
         params, chat_format = self.params, self.structure.chat_format
@@ -86,7 +90,7 @@ class Plan:
             think_budget = 0  # a model may open an empty thought, and nothing longer may hold up the answer
         return Rules(
             chat_format,
-            chat_format.parser(prompt_ids, tags=not self.is_constrained),
+            chat_format.parser(prompt_ids, tags=not self.is_constrained, tools=params.tools),
             self.structure.stop_ids,
             pins,
             not is_chat if params.allow_empty is None else params.allow_empty,

@@ -9,6 +9,7 @@ import copy
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import groupby
+from typing import Any
 
 from sfumato.outputs import ToolCall
 from sfumato.text.growing import GrowingText
@@ -50,10 +51,12 @@ class ReplyParser:
         prompt_ids: Sequence[int],
         stop: Sequence[str] = (),
         tags: bool = True,
+        tools: Sequence[dict[str, Any]] = (),
     ) -> None:
         """Without `tags`, `<think>` and a leading `{` are ordinary text, as an answer with a grammar needs."""
         self._stop, self._stop_state = Stops((stop,) if isinstance(stop, str) else tuple(stop)), 0
         self._tokenizer, self._syntax, self._tags = tokenizer, syntax, tags
+        self._tools = tools
         self._state = _State.ANSWER
         self._partial = b""  # the first bytes of a character
         self._undecided = GrowingText()  # the start of a label or tag, or the call being written

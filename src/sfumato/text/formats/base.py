@@ -78,9 +78,11 @@ class ChatFormat(ABC):
         if self._count_over([text], room):
             raise OptionError(f"{name} is longer than the {room:,} tokens that the context has room for")
 
-    def parser(self, prompt_ids: Sequence[int], stop: Sequence[str] = (), tags: bool = True) -> ReplyParser:
+    def parser(
+        self, prompt_ids: Sequence[int], stop: Sequence[str] = (), tags: bool = True, tools: Messages | None = None
+    ) -> ReplyParser:
         """For the reply to `prompt_ids`. Without `tags`, only control tokens open a thought or a call."""
-        return ReplyParser(self.tokenizer, self.syntax, prompt_ids, stop, tags)
+        return ReplyParser(self.tokenizer, self.syntax, prompt_ids, stop, tags, read_tools(tools))
 
     def check_ids(self, ids: Sequence[int]) -> None:  # noqa: B027 (most formats have nothing to refuse)
         """Refuses a prompt of token ids that the model would misread."""

@@ -7,10 +7,11 @@ from datetime import date
 from functools import partial
 
 from sfumato.errors import PromptError
+from sfumato.params import Messages
 from sfumato.text.formats.base import ChatFormat, Run, Tools
 from sfumato.text.formats.json_calls import read_calls, to_json, write_call
 from sfumato.text.formats.source import Source, UnknownTemplate
-from sfumato.text.messages import Turn, in_order
+from sfumato.text.messages import Turn, in_order, read_tools
 from sfumato.text.reply import ReplyParser
 from sfumato.text.syntax import ReplySyntax
 from sfumato.text.tokenizer import Tokenizer
@@ -91,12 +92,14 @@ class Llama3(ChatFormat):
     def turn_end(self) -> int:
         return self._end
 
-    def parser(self, prompt_ids: Sequence[int], stop: Sequence[str] = (), tags: bool = True) -> ReplyParser:
+    def parser(
+        self, prompt_ids: Sequence[int], stop: Sequence[str] = (), tags: bool = True, tools: Messages | None = None
+    ) -> ReplyParser:
         """A call needs no marker, so JSON is taken for one only if the prompt declares tools."""
         opening = self._opening_with_tools
         with_tools = self.has_tools and list(prompt_ids[: len(opening)]) == opening
         syntax = replace(self.syntax, bare_calls=with_tools, think_tags=not with_tools)
-        return ReplyParser(self.tokenizer, syntax, prompt_ids, stop, tags)
+        return ReplyParser(self.tokenizer, syntax, prompt_ids, stop, tags, read_tools(tools))
 
     def render(self, turns: list[Turn], think: bool, tools: Tools, to_generate: bool) -> Iterator[Run]:
         turns = in_order(turns)
