@@ -51,6 +51,17 @@ def test_a_users_rows_in_every_mode(script, rows, results):
     assert costs == {"diffusion": (2, 2, 2), "causal": (0, 5, 0.8), "verified": (1, 2, 2), "one-step": (1, 1, 4)}
 
 
+def test_a_public_layout_is_scored_and_its_other_columns_are_named(script, rows, invoke):
+    script(parrot)
+    path = rows(
+        {"text": "Say yes", "label": "yes", "id": 1},
+        {"instruction": "Go.", "text": "Say no", "output": "<think>hm</think>no", "id": 2, "schema": {}},
+    )
+    done = invoke("eval", "data", "--data", path, "--json")
+    assert [(one["cases"], one["accuracy"]) for one in json.loads(done.out)["results"]] == [(2, 1)]
+    assert f"{path}: not used: 'id', 'reasoning of the response' (in 1 of 2 rows)\n" in done.err
+
+
 def test_the_table(script, rows, invoke):
     script(parrot)
     path = rows({"prompt": "Say yes", "response": "yes"}, {"prompt": "Say no", "response": "yes"})

@@ -17,7 +17,7 @@ CELLS = '"a, b\nç",42\n'
 def read(tmp_path):
     def run(content, name="rows.txt"):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path)
+        return read_rows(path).rows
 
     return run
 
@@ -38,6 +38,7 @@ def read(tmp_path):
         * 2,
         f"prompt,response\n{CELLS}\n,\n{CELLS}",
         f"\ufeffMy data\n\n Prompt , Response\n{CELLS}prompt,response\n{CELLS}".replace("\n", "\r\n"),
+        f"Chat\nprompt,response\n{CELLS}{CELLS}",
         "sep=;\nprompt;response;\n" + '"a, b\nç";42;\n' * 2,
         ("\tprompt\tresponse\n" + '0\t"a, b\nç"\t42\n' * 2).encode("utf-16"),
         "messages\n" + ('"' + json.dumps([USER, ASSISTANT]).replace('"', '""') + '"\n') * 2,
@@ -61,6 +62,7 @@ def test_files_as_people_save_them(read, content):
         (f'prompt,response\n{CELLS}"a,b\nc,d\n', "line 4: a quote is not closed"),
         (f"prompt,response\n{CELLS}".encode("cp1252"), "line 3: not UTF-8"),
         ("prompt,response\na,b\nc\0,d", "line 3: holds a NUL"),
+        ('{"prompt": "a", "response": "b", "response": "c"}', "line 1: an object has the key 'response' twice"),
         ("prompt,Prompt\na,b", "two columns named 'prompt'"),
         ("a,b\n1,2", "nor CSV with a header"),
         ("prompt,response\n", "has no rows"),

@@ -20,7 +20,7 @@ TOKENIZER = Tokenizer(tiny_tokenizer())
 def read(tmp_path):
     def run(content, name="rows.txt"):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path)
+        return read_rows(path).rows
 
     return run
 

@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import sfumato
 from sfumato.checkpoint import write
@@ -200,6 +201,32 @@ def test_a_row_that_is_too_long_is_named_before_training(train, tmp_path):
     with pytest.raises(DataError, match=r"rows.jsonl, line 7: it has 32 tokens"):
         train(max_length=31)
     assert not (tmp_path / "out").exists()
+
+
+def test_unused_columns_are_named_before_the_model_is_opened(train, tmp_path):
+    (path := tmp_path / "more.csv").write_text("prompt,response,schema,source\na,b,{},web\nc,d,,web\n")
+    (held := tmp_path / "held.jsonl").write_text('{"text": "a", "url": "b"}')
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(sfumato.CheckpointError):
+        train(data=path, validation=held, model=str(empty))
+    assert train.lines == [f"{path}: not used: 'source', 'schema' (in 1 of 2 rows)", f"{held}: not used: 'url'"]
+
+
+def test_a_run_that_read_its_rows_literally_resumes_on_the_same_examples(train, tmp_path):
+    """Such a state has no version of the layouts."""
+    (path := tmp_path / "labelled.jsonl").write_text('{"text": "torn spine"}')
+    out = train(data=path, steps=1)
+    with safe_open(out / STATE, "pt") as state:
+        header = state.metadata()
+    run = {key: value for key, value in json.loads(header["run"]).items() if key != "layouts of version"}
+    save_file(load_file(out / STATE), tmp_path / "state", header | {"run": json.dumps(run)})
+    path.write_text('{"text": "torn spine", "label": "damage"}')
+    with pytest.raises(sfumato.CheckpointError, match="examples of digest"):
+        train(data=path, steps=2, resume=True)
+    (tmp_path / "state").replace(out / STATE)
+    for steps in (2, 3):
+        train(data=path, steps=steps, resume=True)
+        assert "not used: 'label'" in train.lines[0] and f"resuming after step {steps - 1}" in train.lines
 
 
 def test_too_little_memory_is_found_before_loading(train, monkeypatch):

@@ -13,7 +13,7 @@ def read_json(path: Path) -> Any:
     if not (text := read_text(path)).strip():
         raise DataError(f"{path} is empty")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        return json.loads(text, object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except json.JSONDecodeError as error:
@@ -25,7 +25,7 @@ def read_json(path: Path) -> Any:
         raise DataError(f"{path} holds too large a number") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Keeping the last would drop a question or a property without a word."""
     if len(fields := dict(pairs)) < len(pairs):
         raise DataError(f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} twice")

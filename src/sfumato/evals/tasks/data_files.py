@@ -1,6 +1,7 @@
 """Tasks from a user's own rows."""
 
 import json
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -19,7 +20,8 @@ def data_tasks(path: Path, schema: dict[str, Any] | None, system: str | None, li
     """The rows as they are; and those with a schema, or all if `schema` is given, once more with it enforced."""
     validator_of: Callable[[str], Callable[[str], bool]] = cache(lambda spelled: validator(json.loads(spelled)))
     free, enforced = list[Sample](), list[Sample]()
-    for number, row in enumerate(read_rows(path)):
+    file = read_rows(path)
+    for number, row in enumerate(file.rows):
         own, tools = row.data("schema"), row.data("tools")
         try:
             row_schema = schema if own is None else expect(own, dict, "schema")
@@ -33,7 +35,14 @@ def data_tasks(path: Path, schema: dict[str, Any] | None, system: str | None, li
         if limit is None or number < limit:
             free.append(sample)
             enforced += [] if row_schema is None else [replace(sample, options=options | {"schema": row_schema})]
+    for note in file.notes(_unused):
+        warnings.warn(note, stacklevel=2)
     return [Task(name, samples) for name, samples in (("data", free), ("data-schema", enforced)) if samples]
+
+
+def _unused(row: Row) -> list[str]:
+    has_thought = bool(row.response and row.response.get("reasoning_content"))
+    return [name for name in row.unread() if name != "schema"] + ["reasoning of the response"] * has_thought
 
 
 def _expected(row: Row, has_schema: bool) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sfumato.config import ModelConfig
+from sfumato.data.dialogue import WEIGHT
 from sfumato.data.rows import Row
 from sfumato.errors import DataError, OptionError, PromptError
 from sfumato.text import Tokenizer
@@ -37,6 +38,13 @@ def examples_of(rows: Sequence[Row], tokenizer: Tokenizer, canvas: int, limit: i
         except (PromptError, OptionError) as error:
             raise DataError(f"{row.where}: {error}") from None
     return groups
+
+
+def unused(row: Row) -> list[str]:
+    """What of a row is in none of its examples."""
+    messages = [*row.messages, row.response] if row.response else row.messages
+    ends_unlearnt = messages[-1]["role"] != "assistant" or messages[-1].get("weight") == 0
+    return [name for name in row.unread() if name != WEIGHT] + ["messages after the last one learnt"] * ends_unlearnt
 
 
 def _pieces(row: Row, tokenizer: Tokenizer, canvas: int, limit: int) -> Iterator[Example]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from sfumato.checkpoint import Checkpoint, is_mini
 from sfumato.checkpoint.fingerprint import Fingerprint, to_text
 from sfumato.checkpoint.write import check_room
 from sfumato.config import ModelConfig
-from sfumato.data.rows import read_rows
+from sfumato.data.rows import Row, read_rows
 from sfumato.errors import CheckpointError, OptionError
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import Footprint
@@ -27,7 +28,7 @@ from sfumato.text import Tokenizer
 from sfumato.train.folder import check_folder
 from sfumato.train.ops import TrainingOps
 from sfumato.train.state import STATE, Identity, recorded_run, recorded_shape
-from sfumato.train.tune.examples import MAX_VALIDATION, Batches, examples_of, split
+from sfumato.train.tune.examples import MAX_VALIDATION, Batches, examples_of, split, unused
 from sfumato.train.tune.group import Group
 from sfumato.train.tune.learners import FullFinetune, Learner, Lora, continued_changes, new_changes
 from sfumato.train.tune.settings import DEFAULT_RANK, Tuning
@@ -45,8 +46,11 @@ class Prepared(NamedTuple):
     identity: Identity
 
 
-def prepare(tuning: Tuning, loader: Loader, group: Group, progress: Progress | None) -> Prepared:
-    rows = [read_rows(path) for path in (tuning.data, tuning.validation) if path]
+def prepare(
+    tuning: Tuning, loader: Loader, group: Group, say: Callable[[str], None], progress: Progress | None
+) -> Prepared:
+    literal = (state := tuning.out / STATE).exists() and _LAYOUTS not in recorded_run(state)
+    rows = [_rows(path, literal, say) for path in (tuning.data, tuning.validation) if path]
     checkpoint = loader.open(partial(_approve, tuning, loader, group))
     check_folder(tuning.out, tuning.resume, [checkpoint.path])
     config, weights = checkpoint.config, _weights(checkpoint.config)
@@ -72,19 +76,28 @@ def prepare(tuning: Tuning, loader: Loader, group: Group, progress: Progress | N
     tuner = Tuner(learner, group, tuning.micro_batch or (1 if weights >= _LARGE else tuning.batch))
     identity = {
         "a model of digest": _digest(checkpoint),
-        _EXAMPLES: _examples_digest(training, tuning.out / STATE),
+        _EXAMPLES: _examples_digest(training, state),
         "a whole batch of": training.rows,
         "trained weights numbering": sum(weight.numel() for weight in tuner.weights.values()),
         "--learning-rate": tuning.peak_rate(config),
         **{f"--{name.replace('_', '-')}": getattr(tuning, name) for name in _FIXED_ON_RESUME},
         "base weights of digest": _wider_digest(checkpoint, base),
         "adapted matrices of digest": _hashed(repr(learner.names if isinstance(learner, Lora) else None).encode()),
+        **({} if literal else {_LAYOUTS: 1}),
     }
     return Prepared(tuner, training, validation, identity)
 
 
 _FIXED_ON_RESUME = ("seed", "quantize", "from_scratch", "distill", "response_only")
 _EXAMPLES = "examples of digest"
+_LAYOUTS = "layouts of version"  # a state without it learnt from rows read literally, and has to go on with those
+
+
+def _rows(path: Path, literal: bool, say: Callable[[str], None]) -> list[Row]:
+    file = read_rows(path, literal)
+    for note in file.notes(unused):
+        say(f"{note}; a resumed run reads its rows as it did at its start" if literal else note)
+    return file.rows
 
 
 def _learner(

@@ -26,8 +26,8 @@ def tune(tuning: Tuning, say: Callable[[str], None], progress: Progress | None =
     loader = Loader(tuning.model, **options)
     with joined(loader.device) as group:
         _check_folder(tuning, loader, group)
-        job = prepare(tuning, loader, group, progress if group.is_main else None)
-        _Run(tuning, job, say if group.is_main else lambda _: None).go()
+        say = say if group.is_main else lambda _: None
+        _Run(tuning, prepare(tuning, loader, group, say, progress if group.is_main else None), say).go()
 
 
 def _check_folder(tuning: Tuning, loader: Loader, group: Group) -> None:
