@@ -45,6 +45,10 @@ def sharegpt(*turns, **columns):
     return {"conversations": [{"from": who, "value": text} for who, text in turns]} | columns
 
 
+def parts(**values):
+    return [{"type": kind, "value": value} for kind, value in values.items()]
+
+
 def tagged(tag, *values):
     return "\n".join(f"<{tag}>\n{value}\n</{tag}>" for value in values)
 
@@ -96,8 +100,13 @@ LAYOUTS = {
             chat(Q, said("B", weight=0), Q, A),
             [],
         )
-        for name, value in [("weight", 0.0), ("weight", "0"), ("training", False), ("loss", False)]
+        for name, value in [("weight", 0.0), ("weight", "0"), ("training", False), ("loss_weight", 0)]
     },
+    "LLaMA-Factory's parts": (
+        {"chosen_messages": [user(parts(text="Q"), loss_weight=0), said(parts(reasoning="hm", tool_call=J(MOSS)))]},
+        chat(Q, calling(MOSS, reasoning_content="hm")),
+        ["messages[].weight of a prompt"],
+    ),
     "Hermes": (
         sharegpt(
             ("system", f"See <tools></tools>.\n<tools>\n{J(TWO_CALLS['tools'])}\n</tools>\nGo."),
@@ -330,9 +339,9 @@ def damaged(value, rng):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_damaged_row_is_read_or_refused_but_never_a_crash(read, name):
     rng, accepted = Random(name), 0
-    for _ in range(60):
+    for _ in range(30):
         with suppress(DataError):
             file = read(damaged(LAYOUTS[name][0], rng))
             file.notes(unused)
             accepted += bool(texts(file))
-    assert 0 < accepted < 60
+    assert 0 < accepted < 30

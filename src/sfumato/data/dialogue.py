@@ -13,6 +13,8 @@ from sfumato.text.fields import objects
 
 THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thought")
 WEIGHT = "messages[].weight"
+_WEIGHTS = ("training", "train", "loss", "loss_weight")  # other trainers' names for it
+_PARTS = ("text", "reasoning", "tool_call")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "model", "bot", "chatgpt"), "assistant"),
@@ -85,6 +87,7 @@ def _spoken(who: str, said: str, where: str) -> Json:
 def standard(messages: list[Json], tools: Any) -> tuple[list[Json], list[Json]]:
     """With thoughts, calls, results and tools in their own fields, wherever the row had them."""
     tools = tool_use.tools_of(tools)
+    messages = [_with_weight(_with_parts_read(one, f"messages[{at}]")) for at, one in enumerate(messages)]
     if messages and messages[0].get("role") == "system" and isinstance(text := messages[0].get("content"), str):
         text, listed = tool_use.tagged_tools(text)
         if listed and (not tools or _names(tools) == _names(listed)):
@@ -107,6 +110,31 @@ def _names(tools: list[Json]) -> list[Any]:
     return [tool["function"].get("name") for tool in tools if isinstance(tool.get("function"), dict)]
 
 
+def _with_weight(message: Json) -> Json:
+    for name in _WEIGHTS:
+        if isinstance(message.get(name), int | float) and message.get("weight") is None:
+            message = _renamed(message, name, "weight")
+    return message | {"weight": int(message["weight"])} if message.get("weight") in ("0", "1") else message
+
+
+def _with_parts_read(message: Json, where: str) -> Json:
+    """LLaMA-Factory's parts each have a `value`, which may be a thought or a call."""
+    parts = message.get("content")
+    if not (isinstance(parts, list) and parts and all(_is_valued(part, message.get("role")) for part in parts)):
+        return message
+    values = {kind: [part["value"] for part in parts if part["type"] == kind] for kind in _PARTS}
+    read = {"reasoning_content": "".join(values["reasoning"]), "tool_calls": values["tool_call"]}
+    if taken := [name for name in read if read[name] and message.get(name)]:
+        raise PromptError(f"{where} has {taken[0]} both in its content and beside it")
+    return message | {"content": "".join(values["text"])} | {name: value for name, value in read.items() if value}
+
+
+def _is_valued(part: Any, role: Any) -> bool:
+    if not isinstance(part, dict) or part.keys() != {"type", "value"} or not isinstance(part["value"], str):
+        return False
+    return part["type"] in (_PARTS if role == "assistant" else ("text",))
+
+
 def _with_thought(message: Json) -> Json:
     text = message.get("content")
     if isinstance(text, str) and text.lstrip().startswith("<think>") and not any(map(message.get, THOUGHTS)):
@@ -119,11 +147,6 @@ def _with_thought(message: Json) -> Json:
 def _assistant(message: Json, uses_tools: bool, where: str) -> Json:
     if (name := next(filter(message.get, THOUGHTS), None)) and isinstance(message[name], str):
         message = _renamed(message, name, "reasoning_content")
-    for name in ("training", "train", "loss"):  # axolotl's and ms-swift's names for a weight
-        if isinstance(message.get(name), bool) and message.get("weight") is None:
-            message = _renamed(message, name, "weight")
-    if message.get("weight") in ("0", "1"):
-        message = message | {"weight": int(message["weight"])}
     if message.get("function_call") and not message.get("tool_calls"):
         message = _renamed(message, "function_call", "tool_calls")
     if message.get("tool_calls") is not None:
