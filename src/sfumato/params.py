@@ -48,6 +48,10 @@ def _are_stops(stop: object) -> bool:
     return isinstance(stops, Sequence) and all(isinstance(one, str) and one for one in stops)
 
 
+def _are_ids(ids: object) -> bool:
+    return isinstance(ids, list | tuple) and all(type(one) is int for one in ids)
+
+
 def _check_salt(name: str, salt: object) -> None:
     if not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT):  # it is a secret, so the error does not quote it
         raise OptionError(f"{name} must be a string of 1 to {MAX_SALT:,} characters")
@@ -103,13 +107,24 @@ class SamplingParams:
     tools: Messages | None = _option("answer", "OpenAI-style declarations.")
     tool_choice: ToolChoice | None = _option("answer", "auto, none, required or a tool's name.")
     pins: Mapping[int, int | str] | None = _option("answer", "Token ids or text, by position in the reply.")
+    continue_final_message: bool | None = _option("answer", "Go on with the assistant's last message.", check_flag)
+    truncate_prompt_tokens: int | None = _option(
+        "answer",
+        "Drop the oldest turns until the prompt has at most N tokens; -1 leaves room for a reply.",
+        _such("-1 or a count of tokens", lambda value: type(value) is int and (value == -1 or value > 0)),
+    )
+    stop_token_ids: Sequence[int] | None = _option(
+        "answer", "End the reply before any of these.", _such("a list of token ids", _are_ids)
+    )
+    ignore_eos: bool | None = _option("answer", "Write on past the model's own end, as for a benchmark.", check_flag)
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             if check := OPTIONS[name].metadata["check"]:
                 check(name, value)
-        if self.stop is not None and not isinstance(self.stop, str):
-            object.__setattr__(self, "stop", tuple(self.stop))  # the caller's list may change
+        for name in ("stop", "stop_token_ids"):
+            if not isinstance(value := getattr(self, name), str | None):
+                object.__setattr__(self, name, tuple(value))  # the caller's list may change
         if len(constraints := [name for name in self.given() if name in ("schema", "regex", "choices")]) > 1:
             raise OptionError(f"{' and '.join(constraints)} cannot go together: give only one of them")
 
@@ -174,6 +189,10 @@ class KeywordOnly(_Tuning, total=False):
     think_budget: int | None
     allow_empty: bool | None
     pins: Mapping[int, int | str] | None
+    continue_final_message: bool | None
+    truncate_prompt_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
 
 
 class EditingKeywords(_Tuning, total=False):

@@ -133,7 +133,7 @@ class ReplyOptions(WritingOptions):
 
     def keywords(self) -> dict[str, Any]:
         keywords = super().keywords()
-        if len(given := [f"--{name}" for name in ("schema", "regex", "choices", "stop") if name in keywords]) > 1:
+        if len(given := [f"--{name}" for name in ("schema", "regex", "choices") if name in keywords]) > 1:
             raise OptionError(f"give only one of {' and '.join(given)}")
         if self.schema:
             keywords["schema"] = read_schema(self.schema)

@@ -12,10 +12,13 @@ from sfumato.params import Messages, SamplingParams
 from sfumato.runners.model_runner import ModelRunner
 from sfumato.structured.request import Structure
 from sfumato.text import ChatFormat, Tokenizer
+from sfumato.text.formats.base import Rendered
 
 Prompt = str | Messages | Sequence[int]
 
 _NEED_TOKENIZER = {"stop", "think_budget", "schema", "regex", "choices", "tool_choice"}
+_NEED_MESSAGES = ("think", "tools", "continue_final_message", "truncate_prompt_tokens")
+_REPLY_SHARE = 8  # truncation leaves a reply this part of the context, unless it asks for less
 
 
 class InputProcessor:
@@ -49,22 +52,37 @@ class InputProcessor:
 
     def request(self, prompt: Prompt, given: SamplingParams, drafts: bool = False) -> Request:
         params, is_chat = self.resolve(given), isinstance(prompt, str) or _has_messages(prompt)
-        if not is_chat and (params.think or params.tools):
-            raise OptionError("think and tools are part of the chat format; a prompt of token ids is used as it is")
+        if not is_chat and (names := [name for name in _NEED_MESSAGES if getattr(params, name)]):
+            raise OptionError(f"{names[0]} is part of the chat format; a prompt of token ids is used as it is")
+        stop_ids = frozenset(self.check_ids(params.stop_token_ids or [], "stop_token_ids", may_be_empty=True))
+        stop_ids |= frozenset() if params.ignore_eos else self.stop_ids
         if not (is_chat or self.has_tokenizer or _NEED_TOKENIZER & params.given().keys()):
             ids = self.check_length(self.check_ids(prompt, "prompt"))
-            return Request(
-                ids, params, self.budget(ids, params), self.stop_ids, None, None, self._pins(params, ids), drafts
-            )
+            return Request(ids, params, self.budget(ids, params), stop_ids, None, None, self._pins(params, ids), drafts)
 
-        plan = self.structure.plan(params)
+        plan, notes = self.structure.plan(params), list[str]()
         if is_chat:
-            ids = self.prompt_ids(prompt, bool(params.think), params.tools, plan.note)
+            ids, notes = self.conversation(prompt, params, plan.note, self.context)
+            self.check_length(ids)
         else:
             self.chat_format.check_ids(ids := self.check_length(self.check_ids(prompt, "prompt")))
+        if stop_ids != self.stop_ids and (plan.is_constrained or plan.calling == "required"):
+            stop_ids = self.stop_ids
+            notes.append("stop_token_ids and ignore_eos were ignored: the reply ends where its form is complete")
         pins, parser = self._pins(params, ids), plan.parser(ids)
-        rules, notes = plan.rules(ids, pins, is_chat), [*plan.notes, *self.unused(given)]
-        return Request(ids, params, self.budget(ids, params), self.stop_ids, parser, rules, pins, drafts, notes)
+        is_new = is_chat and not params.continue_final_message  # one that is begun may already be whole
+        rules, notes = plan.rules(ids, pins, is_new), [*notes, *plan.notes, *self.unused(given)]
+        return Request(ids, params, self.budget(ids, params), stop_ids, parser, rules, pins, drafts, notes)
+
+    def conversation(self, prompt: Any, params: SamplingParams, note: str, context: int | None) -> Rendered:
+        """The prompt that a reply is written from. Without a `context` it may have any length, as to be counted."""
+        if (most := params.truncate_prompt_tokens) is not None:
+            room = self.context - min(params.max_tokens or self.context, max(1, self.context // _REPLY_SHARE))
+            most = room if most == -1 else min(most, room)
+        think, continues = bool(params.think), bool(params.continue_final_message)
+        return self.chat_format.generation_prompt(
+            _messages(prompt), think, params.tools, note, context, continues, most
+        )
 
     def decoder(self, params: SamplingParams) -> Decoder:
         return DECODERS[params.mode or self.defaults.mode or "causal"]
@@ -93,21 +111,13 @@ class InputProcessor:
     def budget(self, prompt: list[int], params: SamplingParams) -> int:
         return min(self.context - len(prompt), params.max_tokens or self.context)
 
-    def render(
-        self, messages: Any, think: bool = False, tools: Messages | None = None, note: str = "", fit: bool = False
-    ) -> list[int]:
-        """A conversation, or one user turn, in the chat format."""
-        if isinstance(messages, str):
-            if not messages.strip():
-                raise PromptError("the prompt is empty")
-            messages = [{"role": "user", "content": messages}]
-        return self.chat_format.prompt_ids(messages, think, tools, note, self.context if fit else None)
+    def render(self, messages: Any, think: bool = False, tools: Messages | None = None) -> list[int]:
+        """A conversation, or one user turn, as the model's template writes it."""
+        return self.chat_format.prompt_ids(_messages(messages), think, tools)
 
-    def prompt_ids(
-        self, messages: Any, think: bool = False, tools: Messages | None = None, note: str = ""
-    ) -> list[int]:
-        """As `render`, for one that has to fit in the context."""
-        return self.check_length(self.render(messages, think, tools, note, fit=True))
+    def prompt_ids(self, messages: Any, think: bool = False, tools: Messages | None = None) -> list[int]:
+        """As `render`, for a prompt to generate from, which has to fit in the context."""
+        return self.check_length(self.chat_format.prompt_ids(_messages(messages), think, tools, context=self.context))
 
     def check_length(self, prompt: list[int]) -> list[int]:
         if len(prompt) >= self.context:
@@ -142,6 +152,14 @@ class InputProcessor:
                 if pins.setdefault(position, token) != token:
                     raise OptionError(f"pins give position {position} two different tokens")
         return pins
+
+
+def _messages(prompt: Any) -> Any:
+    if not isinstance(prompt, str):
+        return prompt
+    if not prompt.strip():
+        raise PromptError("the prompt is empty")
+    return [{"role": "user", "content": prompt}]
 
 
 def _has_messages(prompt: object) -> bool:

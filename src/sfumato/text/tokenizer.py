@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -93,10 +94,9 @@ class Tokenizer:
         # Only a vocabulary whose merges can build a marker gets here; the released ones have no such merge.
         return [part for token_id in ids for part in self._defuse(token_id)]
 
-    def split(self, markup: str) -> list[str | int]:
-        """Text in which the spelling of a control token means that token, as runs of text and ids."""
-        runs = re.split(f"({self._spellings})", markup) if self.special_ids else [markup]
-        return [self.marker(run) if index % 2 else run for index, run in enumerate(runs) if run]
+    def split(self, markup: str, most: int | None = None) -> list[str | int]:
+        """Text in which the spelling of a control token means that token, as runs of text and ids; `most` of them."""
+        return list(islice(filter(lambda run: run != "", self._runs(markup)), most))
 
     def encode_runs(self, runs: Sequence[str | int]) -> list[int]:
         """Text with control tokens between, as the library would encode one string that spelled them."""
@@ -143,10 +143,16 @@ class Tokenizer:
             found += [self.find(f"<0x{byte:02X}>") for byte in range(128, 256)]
         return [token_id for token_id in found if token_id is not None]
 
-    @property
-    def _spellings(self) -> str:
-        spellings = [str(self._backend.id_to_token(token_id)) for token_id in self.special_ids]
-        return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    def _runs(self, markup: str) -> Iterator[str | int]:
+        """A search holds the GIL, so each one is over a short stretch."""
+        spellings = sorted((str(self._backend.id_to_token(token)) for token in self.special_ids), key=len, reverse=True)
+        pattern, at = re.compile("|".join(map(re.escape, spellings))), 0
+        for start in range(0, len(markup) if spellings else 0, _LONG):
+            for found in pattern.finditer(markup, max(at, start), start + _LONG + len(spellings[0])):
+                if found.start() < start + _LONG:
+                    yield from (markup[at : found.start()], self.marker(found[0]))
+                    at = found.end()
+        yield markup[at:]
 
     def _encode(self, text: str) -> list[int]:
         if len(text) > _LONG:  # only the library's calls for batches release the GIL

@@ -1,13 +1,15 @@
 """What every chat format offers, and the steps from messages to ids that they share."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
-from typing import Any
+from itertools import accumulate, dropwhile, groupby
+from typing import Any, NamedTuple
 
 from sfumato.errors import ContextError, OptionError, PromptError
 from sfumato.params import Messages
-from sfumato.text.messages import Turn, read_tools, read_turns
+from sfumato.text.history import read_history, without_calls, without_oldest
+from sfumato.text.messages import Turn, joined, read_tools, read_turns
 from sfumato.text.reply import ReplyParser
 from sfumato.text.syntax import ReplySyntax
 from sfumato.text.tokenizer import Tokenizer
@@ -17,6 +19,12 @@ Tools = list[dict[str, Any]]
 
 _CHARACTERS_A_TOKEN = 6  # more than prose or code has
 _CHUNK = 1 << 16
+_LONGEST_MARKER = 128  # characters, with any space before it
+
+
+class Rendered(NamedTuple):
+    ids: list[int]
+    notes: list[str]  # of what the model is not shown as it was given
 
 
 class ChatFormat(ABC):
@@ -58,20 +66,78 @@ class ChatFormat(ABC):
         """The ids of a conversation, ending where the model is to write next. `note` ends the system message.
 
         Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more
-        than 100 levels deep. With a `context`, the prompt is one to generate from, and one that is far too long raises
-        ContextError.
+        than 100 levels deep. Without a `context` they are the template's own; with one, `generation_prompt`'s.
         """
+        if context is not None:
+            return self.generation_prompt(messages, think, tools, note, context).ids
         declared, turns = read_tools(tools), read_turns(messages)
         self.check_support(think, bool(declared) or any(turn.calls or turn.results for turn in turns))
-        runs = _joined(self.render(self._with_note(turns, note), think, declared, context is not None))
-        if context is not None:
-            self._check_length(runs, context)
-        return self.tokenizer.encode_runs(runs)
+        return self.tokenizer.encode_runs(_joined(self.render(self._with_note(turns, note), think, declared, False)))
+
+    def generation_prompt(
+        self,
+        messages: Messages,
+        think: bool = False,
+        tools: Messages | None = None,
+        note: str = "",
+        context: int | None = None,
+        continues: bool = False,
+        most: int | None = None,
+    ) -> Rendered:
+        """A prompt to generate from. It departs from the template where that would lose or misplace something.
+
+        One that is far too long for `context` raises ContextError. With `continues`, the last message is left open.
+        The oldest turns are dropped until at most `most` tokens are left, or only the last turn is.
+        """
+        declared, notes = read_tools(tools), set[str]()
+        turns, begun = read_history(messages, notes), None
+        self.check_support(think, bool(declared))
+        if continues:
+            *turns, begun = turns
+            if not turns or begun.role != "assistant" or begun.results:
+                raise PromptError("continue_final_message needs a last message of the assistant's, with no tool calls")
+            if think and begun.text and not begun.thought:
+                notes.add("the answer is already begun, so the model did not think")
+            think = (self.can_think and bool(begun.thought)) or (think and not begun.text)
+        turns = self._with_note(turns, note)
+
+        def ids_without(count: int) -> list[int]:
+            kept = without_oldest(turns, count)
+            runs = _joined(self.render(kept if self.has_tools else without_calls(kept, notes), think, declared, True))
+            if context is not None:
+                self._check_length([*runs, *((begun.thought, *begun.texts) if begun else ())], context)
+            ids = self.tokenizer.encode_runs(runs)
+            return ids + self._begun(ids, joined(begun.texts), begun.thought * think) if begun else ids
+
+        def fits(count: int) -> bool:
+            try:
+                return most is None or len(ids_without(count)) <= most
+            except ContextError:
+                return False
+
+        count = 0 if fits(0) else bisect_left(range(len(turns) - 1), True, key=fits)
+        if dropped := len(turns) - len(without_oldest(turns, count)):
+            notes.add(f"the prompt was too long, so the oldest {dropped:,} of its turns were dropped")
+        if len(ids := ids_without(count)) > (most or len(ids)):
+            notes.add(f"the prompt could not be cut to {most:,} tokens, since its last turn is kept whole")
+        return Rendered(ids, sorted(notes))
 
     def text_ids(self, text: str, context: int) -> list[int]:
         """Plain text to go on with, outside any turn."""
         self._check_length([text], context)
         return [*([] if self.bos is None else [self.bos]), *self.tokenizer.encode(text, at_start=True)]
+
+    def is_templated(self, text: str) -> bool:
+        """Whether it opens with a control token. Further on, a marker may be what a plain text is about."""
+        return any(isinstance(run, int) for run in self.tokenizer.split(text[:_LONGEST_MARKER].lstrip(), 1))
+
+    def templated_ids(self, text: str, context: int) -> list[int]:
+        """A prompt that its sender has formatted: markers are markers, and it has one BOS if the model takes one."""
+        self._check_length(runs := self.tokenizer.split(text.lstrip(), 2 * context + 1), context)
+        if len(runs) > 2 * context:
+            raise ContextError(f"the prompt has over {context} tokens, but the context holds {context} in all")
+        bos = [] if self.bos is None else [self.bos]
+        return self.tokenizer.encode_runs([*bos, *dropwhile(bos.__contains__, runs)])
 
     def check_text(self, text: str, room: int, name: str) -> None:
         """Refuses a text of far more than `room` tokens, without tokenising all of it."""
@@ -92,6 +158,18 @@ class ChatFormat(ABC):
             raise OptionError(f"think cannot be used: this model's chat template ({self.name}) has no thinking")
         if tools and not self.has_tools:
             raise OptionError(f"tools cannot be used: this model's chat template ({self.name}) has no tool calls")
+
+    def _begun(self, prompt: list[int], text: str, thought: str) -> list[int]:
+        """The start of a reply, as the model would have written it. A thought with no text after it stays open."""
+        syntax, encode, parser = self.syntax, self.tokenizer.encode, self.parser(prompt)
+        ids = []
+        if thought and syntax.thought_start is not None and not parser.in_thought:
+            ids = [syntax.thought_start, *encode(syntax.thought_label or "\n")]
+        elif not parser.in_thought:
+            return self.reply_opening + encode(text) if text else []
+        if not text:
+            return ids + encode(thought)
+        return ids + encode(f"{thought}\n" if thought else "") + parser.end_of_thought() + encode(text)
 
     def _with_note(self, turns: list[Turn], note: str) -> list[Turn]:
         if not note:

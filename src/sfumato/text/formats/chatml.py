@@ -103,6 +103,8 @@ class ChatML(ChatFormat):
                 yield from self._turn("system" if turn.is_system else turn.role, turn.text)
                 continue
             is_last = index == len(turns) - 1 and not turn.results
+            if self._keeps_thoughts and not turn.thought and _THINK_END in turn.text:
+                turn = _thought_apart(turn, to_generate)
             yield from self._turn("assistant", *self._reply(turn, index > last_query, is_last))
             if turn.results:
                 yield from self._turn("user", *self._results(turn))
@@ -127,9 +129,6 @@ class ChatML(ChatFormat):
 
     def _reply(self, turn: Turn, after_last_query: bool, is_last: bool) -> Iterator[Run]:
         """A thought is kept only while the model is still at work on the same query."""
-        if self._keeps_thoughts and not turn.thought and _THINK_END in turn.text:
-            thought, *_, answer = turn.text.split(_THINK_END)
-            turn = replace(turn, texts=(answer.lstrip("\n"),), thought=thought.split(_THINK)[-1].strip("\n"))
         if self._keeps_thoughts and after_last_query and (is_last or turn.thought):
             yield from (*self._thought(turn.thought.strip("\n")), turn.text.lstrip("\n"))
         else:
@@ -145,6 +144,16 @@ class ChatML(ChatFormat):
         for index, result in enumerate(turn.results):
             text = result.value if isinstance(result.value, str) else to_json(result.value)
             yield from ("\n" * bool(index), self._tags[_RESULT], f"\n{text}\n", self._tags[_RESULT_END])
+
+
+def _thought_apart(turn: Turn, to_generate: bool) -> Turn:
+    """The template drops all before the last end of a thought, even from a text that only speaks of one."""
+    thought, _, answer = turn.text.partition(_THINK_END)
+    if not to_generate:
+        answer = answer.rpartition(_THINK_END)[2]
+    elif not (thought.lstrip().startswith(_THINK) or thought.endswith("\n")):  # the prompt may have opened it
+        return turn
+    return replace(turn, texts=(answer.lstrip("\n"),), thought=thought.split(_THINK)[-1].strip("\n"))
 
 
 def _is_query(turn: Turn) -> bool:

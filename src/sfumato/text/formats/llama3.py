@@ -110,12 +110,15 @@ class Llama3(ChatFormat):
                 "system", f"{_WITH_TOOLS * bool(tools)}{self._cutoff}{_TODAY}{self._today()}\n\n{system}"
             )
         if tools:
-            if not turns or turns[0].role != "user":
+            asks = bool(turns) and turns[0].role == "user"
+            if not (asks or to_generate):
                 raise PromptError("this model takes tools in the first user message, so messages must start with one")
-            declared = "".join(to_json(tool, indent=4) + "\n\n" for tool in tools)
-            yield from self._turn("user", self._before_tools + declared + turns.pop(0).text.strip())
+            declared = self._before_tools + "".join(to_json(tool, indent=4) + "\n\n" for tool in tools)
+            yield from self._turn("user", declared + turns.pop(0).text.strip() if asks else declared.rstrip())
         for turn in turns:
             if turn.calls or turn.results:
+                if to_generate and turn.text.strip():  # the template drops it
+                    yield from self._turn("assistant", turn.text.strip())
                 yield from self._calls(turn)
             else:
                 yield from self._turn("system" if turn.is_system else turn.role, turn.text.strip())

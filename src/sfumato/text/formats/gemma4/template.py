@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sfumato.text.formats.gemma4.markers import MODEL_LABEL, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import literal
-from sfumato.text.messages import Turn
+from sfumato.text.messages import Turn, joined
 
 _OPEN_MODEL_TURN = Marker.TURN.sign + MODEL_LABEL
 _OPEN_THOUGHT = Marker.CHANNEL.sign + THOUGHT_LABEL
@@ -42,12 +42,21 @@ def as_written(turns: list[Turn]) -> list[Turn]:
     In OpenAI's messages that text came before the calls. Only beside `tool_responses` is it the answer to them.
     """
     ordered = []
-    for turn in turns:
+    for turn in map(_whole, turns):
         if turn.calls and "".join(turn.texts).strip() and (turn.tool_messages or not turn.results):
-            ordered += [Turn(turn.role, turn.texts, turn.in_parts, turn.thought), replace(turn, texts=(), thought="")]
+            words = replace(turn, calls=(), results=(), tool_messages=False)
+            ordered += [words, replace(turn, texts=(), thought="")]
         else:
             ordered.append(turn)
     return ordered
+
+
+def _whole(turn: Turn) -> Turn:
+    """The template runs parts together, and drops all that follows a thought's marker, even if nothing closes it."""
+    if turn.is_system:
+        return replace(turn, role="system")
+    text = joined(turn.texts)
+    return replace(turn, texts=(_without_closed_thoughts(text) if turn.role == "assistant" else text,), verbatim=True)
 
 
 def _preamble(system: Turn | None, think: bool, declarations: str) -> str:
@@ -75,7 +84,7 @@ def _model_turn(turn: Turn, next_role: str | None) -> Iterator[str]:
     for result in turn.results:
         fields = result.value if isinstance(result.value, dict) else {"value": result.value}
         yield f"{Marker.RESULT.sign}response:{result.name}{literal(fields)}{Marker.RESULT_END.sign}"
-    answer = "".join(_without_thoughts(text) for text in turn.texts)
+    answer = "".join(text.strip() if turn.verbatim else _without_thoughts(text) for text in turn.texts)
     yield answer
 
     awaits_answer = turn.results and not answer and next_role is None
@@ -89,3 +98,14 @@ def _without_thoughts(text: str) -> str:
     """Clients of other engines send back replies with the thought still spelled out in them."""
     stretches = text.split(Marker.CHANNEL_END.value)
     return "".join(stretch.partition(Marker.CHANNEL.value)[0] for stretch in stretches).strip()
+
+
+def _without_closed_thoughts(text: str) -> str:
+    """A thought opens the text or has its label. Markers anywhere else are what the text is about."""
+    *stretches, last = text.split(Marker.CHANNEL_END.value)
+    kept = []
+    for at, stretch in enumerate(stretches):
+        opens_text = at == 0 and stretch.lstrip().startswith(Marker.CHANNEL.value)
+        before, opening, _ = stretch.partition(Marker.CHANNEL.value + ("" if opens_text else THOUGHT_LABEL))
+        kept.append(before if opening else stretch + Marker.CHANNEL_END.value)
+    return "".join([*kept, last])
