@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import sfumato
 from sfumato.checkpoint import MINI
-from sfumato.server.apis.chat import ChatBody
+from sfumato.server.apis.chat_input import ChatBody
 
 CHAT = "/v1/chat/completions"
 PARAMETERS = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
@@ -199,7 +199,7 @@ def test_schemas_are_enforced_or_refused(serve, sdk):
     form = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
     refused = server.post(CHAT, messages=user(), response_format=form, stream=True)
     assert refused.status_code == 400 and "uniqueItems" in refused.json()["error"]["message"]
-    for name in ("guided_json", "vllm_xargs", "logit_bias", "min_tokens", "stop_token_ids"):
+    for name in ("guided_grammar", "vllm_xargs", "bad_words", "allowed_token_ids"):
         refused = server.post(CHAT, messages=user(), **{name: {"a": 1}})
         assert refused.status_code == 400 and f"{name} is not supported" in refused.text
 

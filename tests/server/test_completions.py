@@ -75,9 +75,9 @@ def test_what_cannot_be_done_is_refused_by_name(serve):
         ({"prompt": " "}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": [-1]}, "not a token id"),
-        ({"prompt": ["a", "b"]}, "one prompt"),
+        ({"prompt": ["a", "b"], "n": 9}, "at most 16 replies"),
         ({"prompt": [2], "suffix": "b"}, "suffix needs"),
-        ({"prompt": "a", "echo": True}, "echo"),
+        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
         ({"prompt": "a" * 90}, "maximum context length is 100"),
     ]:
         response = server.post(TEXT, **body)

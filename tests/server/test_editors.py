@@ -93,8 +93,8 @@ def test_tokenize(serve):
     def tokens(content, **body):
         return server.post("/tokenize", content=content, **body).json()["tokens"]
 
-    assert tokens("a<turn|>") == server.llm.tokenize("a<turn|>") and 106 not in tokens("a<turn|>")
-    assert tokens("a<turn|>", add_special=True, parse_special=True) == [2, *tokens("a"), 106]
+    assert tokens("a<turn|>", parse_special=False) == server.llm.tokenize("a<turn|>")
+    assert tokens("<|turn>") == [105] and tokens("a<turn|>", add_special=True) == [2, *tokens("a"), 106]
     assert [one["piece"] for one in tokens("a é", with_pieces=True)] == ["a", " ", [0xC3], [0xA9]]
     assert tokens("") == []
 

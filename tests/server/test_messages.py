@@ -241,11 +241,8 @@ def test_what_cannot_be_done_is_refused_by_name(serve):
     for body, words in [
         ({"messages": user([PICTURE])}, "messages[0].content[0]: sfumato reads text only, not images"),
         ({"messages": user(" ")}, "no text from the user"),
-        ({"messages": user([result("9")])}, "no call before it"),
         ({"messages": user([use()])}, "does not belong"),
-        ({"messages": [*user(), {"role": "assistant", "content": [use()]}]}, "messages[1].content[0] is a tool call"),
-        ({"messages": begun, "thinking": THINK}, "cannot be continued"),
-        ({"messages": begun, "tools": [TOOLS[0] | {"strict": True}]}, "cannot be continued"),
+        ({"messages": begun, "output_format": {"type": "json_schema", "schema": SCHEMA}}, "cannot be continued"),
         ({"messages": [*user(), {"role": "assistant", "content": "A" * 5000}]}, "prompt is too long"),
         ({"tools": [{"input_schema": {}}]}, "tools[0].name"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "'other'"),

@@ -172,19 +172,14 @@ def test_a_stream_is_kept_alive_with_events_and_a_failure_ends_it(serve):
 def test_what_cannot_be_done_is_refused_by_name(serve, sdk):
     server = serve(context=600)
     with pytest.raises(openai.BadRequestError, match="maximum context length is 600") as caught:
-        sdk(server).responses.create(model="m", input="x" * 600, stream=True)
+        sdk(server).responses.create(model="m", input="x" * 600)
     assert caught.value.code == "context_length_exceeded"
-    made = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
     for body, words in [
         ({"previous_response_id": "resp_1"}, "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
         ({"input": " "}, "input is empty"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "not images"),
         ({"input": [{"role": "robot", "content": "Hi"}]}, "input[0].role"),
-        ({"input": [{"type": "computer_call"}]}, "'computer_call'"),
-        ({"input": [made]}, "no result"),
-        ({"input": [made | {"arguments": "{"}]}, "input[0].arguments is not valid JSON"),
-        ({"input": [{"type": "function_call_output", "call_id": "a", "output": "9"}]}, "no call before it"),
         ({"tools": [PATCH, PATCH | {"type": "function"}]}, "both be called 'patch'"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no tools"),

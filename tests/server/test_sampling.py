@@ -62,9 +62,9 @@ def test_another_apis_name_for_a_limit_or_a_schema_is_not_dropped(serve):
         ("/v1/messages", {"stop": ["b"]}, "use stop_sequences"),
         ("/v1/messages", {"response_format": {"type": "json_object"}}, "use output_config"),
         ("/v1/chat/completions", {"system": "Be brief."}, "no field for a system message"),
-        ("/v1/completions", {"response_format": {"type": "json_object"}}, "no field for a schema"),
+        ("/infill", {"response_format": {"type": "json_object"}}, "no field for a schema"),
     ]:
         refused = server.post(route, **ROUTES[route], **fields)
         assert refused.status_code == 400 and words in refused.text
     assert server.post("/infill", **ROUTES["/infill"], max_tokens=1, n_predict=1).status_code == 200
-    assert server.post("/v1/completions", prompt="Hi", response_format={"type": "text"}).status_code == 200
+    assert server.post("/infill", **ROUTES["/infill"], response_format={"type": "text"}).status_code == 200

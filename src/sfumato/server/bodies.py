@@ -9,21 +9,21 @@ from sfumato.editing.infill import Strategy
 from sfumato.params import MAX_SALT, Mode, Scope, options_of
 from sfumato.server.settings import MAX_FIELDS
 
-_MAX_IGNORED = 64  # names in a report
-# Other servers' fields that bind the reply. To ignore one would let a client trust a promise that nothing keeps.
+MAX_IGNORED = 64  # names in a report
+# Fields that say what a reply may hold. Where a route does not serve one, to ignore it would let a client trust a
+# promise that nothing keeps.
 _UNENFORCED = {
     **dict.fromkeys(("guided_json", "json_schema", "structured_outputs"), "this API's own field for a schema"),
     **dict.fromkeys(("guided_regex", "guided_grammar", "grammar", "structural_tag"), "sfumato.regex or a schema"),
-    **dict.fromkeys(("regex", "ebnf", "logit_bias", "allowed_token_ids", "bad_words"), "sfumato.regex or .choices"),
+    **dict.fromkeys(("regex", "ebnf", "allowed_token_ids", "bad_words"), "sfumato.regex or .choices"),
     **dict.fromkeys(("guided_choice", "choices"), "sfumato.choices"),
-    **dict.fromkeys(("min_tokens", "ignore_eos"), "sfumato.regex to hold a reply to a length"),
-    **dict.fromkeys(("stop_token_ids", "include_stop_str_in_output"), "stop strings, which are left out of the reply"),
+    "stop_token_ids": "stop strings",
     **dict.fromkeys(("continue_final_message", "pins"), "sfumato.pins"),
     **dict.fromkeys(("functions", "function_call"), "tools and tool_choice"),
-    "documents": "a message that holds their text",
     "lora": "a server that is started with --adapter",
     "vllm_xargs": "sfumato.pins and sfumato.steps, or /v1/systemone",
 }
+_BAN = 100  # a bias of this size bans or forces its token; a smaller one is a nudge, like a penalty
 # What the APIs call one thing. Under another API's name it would be dropped, unless this route's own is there too.
 _SYNONYMS = {
     "a limit on tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict", "max_new_tokens"),
@@ -39,6 +39,13 @@ Effort = Literal["none", "instant", "minimal", "low", "medium", "high", "xhigh",
 def thinking(effort: str | None) -> tuple[bool, int | None]:
     """`think` and `think_budget`. The model has one switch, so an effort can only bound the thought's length."""
     return effort not in (None, "none", "instant", "minimal"), _BUDGETS.get(effort or "")
+
+
+def _binds(biases: Any) -> bool:
+    """llama.cpp also takes a list of pairs, in which false is a ban."""
+    pairs = biases.items() if isinstance(biases, dict) else biases if isinstance(biases, list) else ()
+    sizes = (pair[-1] for pair in pairs if isinstance(pair, list | tuple) and pair)
+    return any(size is False or (isinstance(size, int | float) and abs(size) >= _BAN) for size in sizes)
 
 
 def _fail_fast(schema: Any) -> None:
@@ -114,12 +121,14 @@ class Body(Part):
         for name, instead in _UNENFORCED.items():
             if (self.model_extra or {}).get(name):
                 raise ValueError(f"{name} is not supported; use {instead}")
+        if _binds((self.model_extra or {}).get("logit_bias")):
+            raise ValueError("logit_bias cannot ban or force a token; use sfumato.regex or .choices")
         return self
 
     @property
     def ignored(self) -> list[str]:
         extra: dict[str, Any] = self.model_extra or {}
-        return [name[:64] for name, value in extra.items() if value is not None][:_MAX_IGNORED]
+        return [name[:64] for name, value in extra.items() if value is not None][:MAX_IGNORED]
 
 
 class SamplingBody(Body, _TokenOptions):

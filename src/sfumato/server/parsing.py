@@ -61,7 +61,7 @@ def parsed(body: bytes) -> Parsed:
         # JavaScript clients cut long texts in the middle of an emoji. A refusal would end that conversation for good.
         data, notes = _loaded(_mended(body)), ["the body held half of a UTF-16 pair, which was read as U+FFFD"]
     for arguments in _arguments(data):
-        tally.add(_without_strings(arguments.encode()))
+        tally.add(_without_strings(arguments.encode()), is_arguments=True)
     return Parsed(data, tally.values, notes)
 
 
@@ -90,12 +90,13 @@ class _Tally:
     def __init__(self) -> None:
         self.values = self.fractions = 0
 
-    def add(self, bare: bytes) -> None:
+    def add(self, bare: bytes, is_arguments: bool = False) -> None:
         """Counts JSON without its strings, and raises at any limit."""
         self.values += sum(map(bare.count, b",[{"))
         if self.values > MAX_VALUES:
             raise ApiError(413, f"a body may hold at most {MAX_VALUES:,} JSON values", "request_too_large")
-        if b"0" * (MAX_DIGITS + 1) in (zeros := bare.translate(_ZEROS, b" \t\r\n")):
+        zeros = bare.translate(_ZEROS, b" \t\r\n")
+        if not is_arguments and b"0" * (MAX_DIGITS + 1) in zeros:  # in a call, such a number is shown as text
             raise ApiError(400, f"a number in the body has more than {MAX_DIGITS} digits")
         self.fractions += sum(1 for _ in islice(_FRACTION.finditer(zeros), MAX_FRACTIONS + 1))
         if self.fractions > MAX_FRACTIONS:

@@ -3,13 +3,13 @@
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sfumato.decoding import Task
 from sfumato.decoding.prefill import prefill
 from sfumato.editing import decide, edit, infill
-from sfumato.engine import InputProcessor
+from sfumato.engine import InputProcessor, Prompt
 from sfumato.errors import OptionError, PromptError
 from sfumato.outputs import Event, Finished, Reply, Timings, Usage
 from sfumato.params import Messages, SamplingParams
@@ -20,6 +20,7 @@ from sfumato.server.workers import Cost
 _BILLING = re.compile(r"\s*+x-anthropic-billing-header:[^\n]*\n?", re.IGNORECASE)
 _WRITE = "Write a text."
 _FOR_CHAT = ("think_budget", "regex", "choices", "pins", "allow_empty")
+_FOR_THINKING = ("reasoning_effort", "reasoning", "think", "thinking", "chat_template_kwargs", "thinking_token_budget")
 _FOR_HOLES = ("strategy", "length")
 
 
@@ -31,11 +32,26 @@ class Chat:
     schema: object = None
     think: bool = False
     think_budget: int | None = None
+    continues: bool = False  # the last message is the start of the reply
+
+    def thinks(self, processor: InputProcessor) -> bool:
+        """Agents ask for thought whatever the model is, so one that cannot think just answers."""
+        return self.think and processor.chat_format.can_think
+
+    def options(self, processor: InputProcessor) -> dict[str, Any]:
+        return {
+            "tools": self.tools or None,
+            "tool_choice": self.tool_choice,
+            "schema": self.schema,
+            "think": self.thinks(processor),
+            "think_budget": self.think_budget if self.thinks(processor) else None,
+            "continue_final_message": self.continues,
+        }
 
 
 @dataclass(frozen=True)
 class Continue:
-    """A text to go on with."""
+    """A text to go on with, or a prompt that is already in the chat format."""
 
     text: str
 
@@ -88,10 +104,16 @@ class GenerationRequest:
     logprobs: int | None = None  # how many alternatives
     drafts: bool = False
     unused: Sequence[str] = ()  # fields that the route declares, but did not act on this time
+    options: Mapping[str, Any] = field(default_factory=dict)  # more of `SamplingParams`, from the route's own fields
+    only_prefill: bool = False  # for a Chat or a Continue
+    choice: int = 0  # which of several replies to one prompt; each has its own seed
 
     def ignored(self, processor: InputProcessor) -> list[str]:
         sent = self.body.token_options() if isinstance(self.body, SamplingBody) else {}
-        return sorted({*self.body.ignored, *self.unused, *sent.keys() - self._token_options(processor)})
+        unused = list(self.unused)
+        if isinstance(self.kind, Chat) and self.kind.think and not self.kind.thinks(processor):
+            unused += [name for name in _FOR_THINKING if getattr(self.body, name, None) is not None]
+        return sorted({*self.body.ignored, *unused, *sent.keys() - self._token_options(processor)})
 
     @property
     def cost(self) -> Cost:
@@ -100,6 +122,8 @@ class GenerationRequest:
         if isinstance(kind, Custom):
             return kind.cost
         if isinstance(kind, Decide) or (isinstance(kind, Chat) and (kind.schema is not None or kind.tools)):
+            return Cost.SECONDS
+        if self.options.keys() & {"schema", "regex", "choices", "truncate_prompt_tokens"}:
             return Cost.SECONDS
         if own is not None and (own.regex is not None or own.choices is not None):
             return Cost.SECONDS
@@ -119,14 +143,12 @@ class GenerationRequest:
         except OptionError as error:
             raise OptionError(f"sfumato.{error}") from None  # each message begins with its option's name
         match kind:
-            case Chat(prompt, tools, tool_choice, schema, think, think_budget):
-                options = {"think": think, "schema": schema, "tools": tools or None, "tool_choice": tool_choice}
-                params = params.updated(options | {"think_budget": think_budget} | own)
-                return processor.generate(without_billing_line(prompt), params, drafts)
+            case Chat(prompt):
+                params = params.updated(kind.options(processor)).updated(own)
+                return self._written(processor, without_billing_line(prompt), params)
             case Continue(text):
-                return processor.generate(
-                    _begun(processor, text), params.updated({"allow_empty": not processor.config.canvas} | own), drafts
-                )
+                params = params.updated({"allow_empty": not processor.config.canvas} | own)
+                return self._written(processor, _begun(processor, text), params)
             case Infill(prefix, suffix, others):
                 return infill.infill(processor, prefix, suffix, params, strategy, length, others, drafts)
             case Fill(text, hole):
@@ -134,20 +156,26 @@ class GenerationRequest:
             case Rewrite(before, region, after, instruction, others):
                 return edit.rewrite(processor, before, region, after, instruction, params, others, drafts=drafts)
 
+    def _written(self, processor: InputProcessor, prompt: Prompt, params: SamplingParams) -> Task[Event, None]:
+        if self.only_prefill:
+            return prefill_only(processor, processor.request(prompt, params).prompt, params.cache_salt)
+        return processor.generate(prompt, params, self.drafts)
+
     def _params(self, processor: InputProcessor) -> SamplingParams:
         """What the fields that all APIs share ask for."""
-        body, limit = self.body, None if self.max_tokens == -1 else self.max_tokens
+        body, limit = self.body, None if self.max_tokens == -1 or self.only_prefill else self.max_tokens
         params = SamplingParams(
             max_tokens=limit and min(limit, processor.context),
             stop=self._stops(),
             logprobs=self.logprobs,
             cache_salt=body.cache_salt,
+            **self.options,
         )
         if not isinstance(body, SamplingBody):
             return params
         sent = self._token_options(processor)
         options = {"repetition_penalty": sent.pop("repeat_penalty", None)} | sent
-        return params.updated(options | {"seed": None if body.seed == -1 else body.seed})
+        return params.updated(options | {"seed": None if body.seed in (None, -1) else (body.seed or 0) + self.choice})
 
     def _token_options(self, processor: InputProcessor) -> dict[str, Any]:
         """Those that have an effect. A canvas has its own schedule of temperatures, and neither filters nor penalties.
@@ -188,12 +216,18 @@ def prefill_only(processor: InputProcessor, prompt: list[int], salt: str | None)
 def _begun(processor: InputProcessor, text: str) -> list[int]:
     if not text.strip():
         raise PromptError("the prompt is empty")
+    chat_format = processor.chat_format
+    if chat_format.is_templated(text):
+        ids = chat_format.templated_ids(text, processor.context)
+        if not processor.config.canvas or not chat_format.tokenizer.special_ids.isdisjoint(ids[1:]):
+            return ids
+        return _begun(processor, chat_format.tokenizer.decode(ids[1:]))  # plain text after a BOS
     if not processor.config.canvas:
-        return processor.chat_format.text_ids(text, processor.context)
+        return chat_format.text_ids(text, processor.context)
     # A canvas is trained only on replies, so the text becomes the start of one.
     if len(text) > processor.context:
         processor.prompt_ids(text)  # refuses one that is far too long before it is tokenised whole
-    return processor.render(_WRITE) + processor.chat_format.reply_opening + processor.tokenizer.encode(text)
+    return processor.render(_WRITE) + chat_format.reply_opening + processor.tokenizer.encode(text)
 
 
 def without_billing_line(messages: Any) -> Any:

@@ -10,6 +10,7 @@ MAX_FRACTIONS = 50_000  # numbers with a point or an exponent, which are slow to
 MAX_DIGITS = 400  # in a row, in a number; the largest float has 309
 MAX_FIELDS = 1024  # in an object whose fields an API names; schemas and arguments may have more
 MAX_STOPS = 64
+MAX_CHOICES = 16  # replies to one request: its prompts, times `n`
 LONGEST_STOP = 1024  # characters
 MAX_OTHERS = 1 << 18  # characters of other files that are searched for ones to show; far fewer fit beside a hole
 QUEUE = 4096

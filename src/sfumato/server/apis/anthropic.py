@@ -4,23 +4,22 @@ import json
 import uuid
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from sfumato.decoding import Task
 from sfumato.engine import InputProcessor
-from sfumato.outputs import Event, Finished, Reply, ToolCall, Usage
+from sfumato.outputs import Finished, Reply, ToolCall, Usage
+from sfumato.params import SamplingParams
 from sfumato.server.apis.anthropic_input import CountBody, MessagesBody, Reading, read
 from sfumato.server.apis.blocks import Closed, Grown, Opened, blocks
 from sfumato.server.apis.llama_cpp import MAX_COUNTED
 from sfumato.server.errors import ApiError
-from sfumato.server.request import Chat, Custom, GenerationRequest, prefill_only
+from sfumato.server.request import Chat, GenerationRequest
 from sfumato.server.routing import Route
 from sfumato.server.service import RequestHandle, admit, off_loop, service_of, timings
 from sfumato.server.wire import EventStream, Json, sse
-from sfumato.text import SCHEMA_NOTE
+from sfumato.server.workers import Cost
 
 router = APIRouter(route_class=Route)
 
@@ -31,11 +30,14 @@ _SIGNATURE = "sfumato"  # clients drop a thought that has none; nothing checks i
 @router.post("/v1/messages", summary="Chat, as Anthropic's API")
 async def messages(body: MessagesBody, http: Request) -> Response:
     reading = await off_loop(http, lambda: read(body))
-    request = GenerationRequest(reading.chat, body, body.max_tokens, body.stop_sequences, unused=reading.unused)
-    if body.max_tokens == 0:
-        request = replace(request, kind=Custom(partial(_prefill_only, reading, body.cache_salt)))
-    elif reading.opening:
-        request = _continuing(request, reading)
+    request = GenerationRequest(
+        reading.chat,
+        body,
+        body.max_tokens,
+        body.stop_sequences,
+        unused=reading.unused,
+        only_prefill=body.max_tokens == 0,
+    )
     answer = _Answer(await admit(http, request), body, reading)
     if body.stream:
         return EventStream(
@@ -52,36 +54,17 @@ async def count_tokens(body: CountBody, http: Request) -> Response:
 
     def count() -> int:
         reading = read(body)
-        if len(json.dumps([vars(reading.chat), reading.opening], ensure_ascii=False)) > MAX_COUNTED:
+        if len(json.dumps(vars(reading.chat), ensure_ascii=False)) > MAX_COUNTED:
             raise ApiError(413, f"at most {MAX_COUNTED:,} characters can be counted at once")
-        return len(_prompt(service_of(http).processor, reading))
+        return _count(service_of(http).processor, reading.chat)
 
-    return Json({"input_tokens": await off_loop(http, count)})
-
-
-def _prompt(processor: InputProcessor, reading: Reading, must_fit: bool = False) -> list[int]:
-    chat = reading.chat
-    note = "" if chat.schema is None else f"{SCHEMA_NOTE}\n{json.dumps(chat.schema, ensure_ascii=False)}"
-    ids = (processor.prompt_ids if must_fit else processor.render)(chat.prompt, chat.think, chat.tools, note)
-    if reading.opening:
-        if must_fit and len(reading.opening) > processor.context:
-            processor.prompt_ids(reading.opening)  # refuses one that is far too long before it is tokenised whole
-        ids += processor.chat_format.reply_opening + processor.tokenizer.encode(reading.opening)
-    return processor.check_length(ids) if must_fit else ids
+    has_schema = body.output_format or (body.output_config and body.output_config.format)
+    return Json({"input_tokens": await off_loop(http, count, Cost.SECONDS if has_schema else Cost.ONE_PASS)})
 
 
-def _prefill_only(reading: Reading, salt: str | None, processor: InputProcessor) -> Task[Event, None]:
-    return prefill_only(processor, _prompt(processor, reading, must_fit=True), salt)
-
-
-def _continuing(request: GenerationRequest, reading: Reading) -> GenerationRequest:
-    """The chat format would close the assistant's last message, so the prompt goes as ids."""
-
-    def build(processor: InputProcessor) -> Task[Event, None]:
-        chat = Chat(_prompt(processor, reading, must_fit=True), tool_choice=reading.chat.tool_choice)
-        return replace(request, kind=chat).task(processor)
-
-    return replace(request, kind=Custom(build))
+def _count(processor: InputProcessor, chat: Chat) -> int:
+    note = processor.structure.plan(SamplingParams(schema=chat.schema)).note
+    return len(processor.conversation(chat.prompt, SamplingParams(**chat.options(processor)), note, None).ids)
 
 
 class _Answer:

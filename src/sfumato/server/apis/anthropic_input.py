@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sfumato.errors import OptionError, PromptError
-from sfumato.server.apis.history import History, parts, string, text_of, text_of_part, unknown
-from sfumato.server.bodies import Body, Effort, Part, SamplingBody, thinking
+from sfumato.server.apis.history import History, parts, string, text_of, unknown
+from sfumato.server.bodies import MAX_IGNORED, Body, Effort, Part, SamplingBody, thinking
 from sfumato.server.request import Chat, without_billing_line
 from sfumato.text.fields import expect, objects, optional
 
@@ -16,7 +16,8 @@ Content = str | list[dict[str, Any]]
 
 class AnthropicMessage(Part):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class AnthropicToolChoice(Part):
@@ -58,24 +59,32 @@ class MessagesBody(CountBody, SamplingBody):
 @dataclass(frozen=True)
 class Reading:
     chat: Chat
-    opening: str  # a last message of the assistant's, which the reply continues
     unused: list[str]
     notes: list[str]
 
 
 def read(body: CountBody) -> Reading:
+    _refuse_stateful(body)
     history, declared = History(), objects(body.tools, "tools")
     history.say("system", text_of(body.system, "system"))
+    last_question = max((at for at, message in enumerate(body.messages) if message.role == "user"), default=-1)
     for index, message in enumerate(body.messages):
+        history.unused.update(unknown(message, "messages"))
+        is_cleared = message.clear_at == "next_user_message" and index < last_question
         for block, where in parts(message.content, f"messages[{index}].content"):
             if block.get("type") in ("tool_addition", "tool_removal"):
                 history.say(message.role, _tool_change(block, where, declared))
-            else:
+            elif block.get("type") == "compaction":
+                if summary := optional(block.get("content"), str, f"{where}.content"):  # none, if it failed
+                    history.summarise(summary)
+                for change, path in objects(block.get("tool_changes"), f"{where}.tool_changes"):
+                    history.say("system", _tool_change(change, path, declared))
+            elif not is_cleared:
                 _add(history, message.role, block, where)
-    messages, opening = list(without_billing_line(history.messages())), ""
-    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        opening = messages.pop()["content"]
-    if all(message["role"] == "system" for message in messages):
+    messages = list(without_billing_line(history.messages()))
+    continues = bool(messages) and body.messages[-1].role == messages[-1]["role"] == "assistant"
+    continues = continues and "tool_calls" not in messages[-1]
+    if all(message["role"] == "system" for message in messages[: len(messages) - continues]):
         raise PromptError("messages holds no text from the user")
 
     config, switch = body.output_config or OutputConfig(), body.thinking or Thinking(type="disabled")
@@ -93,31 +102,39 @@ def read(body: CountBody) -> Reading:
         budget = thinking(config.effort)[1] if switch.budget_tokens is None else switch.budget_tokens
     if config.effort and (not think or switch.budget_tokens is not None):
         unused.append("output_config.effort")
-    chat = Chat(messages, tools, _choice(body.tool_choice), form.schema_ if form else None, think, budget)
-    strict = any(function["strict"] for function in functions.values())
-    if opening and (think or form or strict or chat.tool_choice not in ("auto", "none")):
-        raise OptionError(
-            "a last message of the assistant's cannot be continued with thinking, a format, or a forced or strict tool"
-        )
-    return Reading(chat, opening, unused, history.notes)
+    if continues and form:
+        raise OptionError("a last message of the assistant's cannot be continued with a format")
+    chat = Chat(messages, tools, _choice(body.tool_choice), form.schema_ if form else None, think, budget, continues)
+    return Reading(chat, sorted({*unused, *history.unused})[:MAX_IGNORED], sorted(history.notes))
+
+
+def _refuse_stateful(body: CountBody) -> None:
+    match body.model_extra:
+        case {"thread": {"type": "continue"}}:
+            raise OptionError("thread cannot be continued, since this server stores nothing: send all the messages")
+        case {"compaction": dict()}:
+            raise OptionError("compaction is not supported; ask for a summary in a message")
 
 
 def _add(history: History, role: str, block: dict[str, Any], where: str) -> None:
-    match role, block.get("type"):
+    match role, kind := string(block, "type", where):
         case "assistant", "thinking":
             history.think(string(block, "thinking", where))
-        case "assistant", "redacted_thinking":
-            pass  # only Anthropic can read it
-        case "assistant", "tool_use":
-            arguments = expect(block.get("input"), dict, f"{where}.input")
-            history.call(string(block, "id", where), string(block, "name", where), arguments, where)
-        case "user", "tool_result":
-            opening = "Error: " if block.get("is_error") else ""
+        case "assistant", "tool_use" | "server_tool_use" | "mcp_tool_use":
+            history.call(string(block, "id", where), string(block, "name", where), block.get("input"))
+        case _, "tool_result" | "mcp_tool_result":
+            opening = "Error: " if block.get("is_error") or block.get("status") == "failed" else ""
             history.result(string(block, "tool_use_id", where), block.get("content"), f"{where}.content", opening)
-        case _, "thinking" | "tool_use" | "tool_result" as kind:
+        case _ if kind.endswith("_tool_result"):  # of a tool that Anthropic ran in an earlier turn
+            history.record(string(block, "tool_use_id", where), block.get("content"))
+        case _, "redacted_thinking":
+            pass  # only Anthropic can read it
+        case _, "mcp_tool_listing" | "fallback":  # only Anthropic has a use for these
+            history.unused.add(f"messages.{kind}")
+        case _, "thinking" | "tool_use" | "server_tool_use" | "mcp_tool_use":
             raise PromptError(f"{where} is a {kind} block, which does not belong in a message of the {role}'s")
         case _:
-            history.say(role, text_of_part(block, where))
+            history.add(role, block, where)
 
 
 def _function(tool: dict[str, Any], where: str) -> dict[str, Any]:
@@ -135,7 +152,10 @@ def _tool_change(block: dict[str, Any], where: str, declared: list[tuple[dict[st
     if tool.get("type") == "tool_definition":
         tool, where = expect(tool.get("definition"), dict, f"{where}.definition"), f"{where}.definition"
         declared.append((tool, where))
-    return f"You can {'now' if block['type'] == 'tool_addition' else 'no longer'} call {string(tool, 'name', where)}."
+    if tool.get("type") not in (None, "custom", "tool_reference"):
+        return ""  # one that Anthropic runs or defines
+    verb = "now" if block.get("type") == "tool_addition" else "no longer"
+    return f"You can {verb} call {string(tool, 'name', where)}."
 
 
 def _choice(choice: AnthropicToolChoice | None) -> object:

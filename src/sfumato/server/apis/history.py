@@ -4,28 +4,28 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from sfumato.errors import PromptError
 from sfumato.server.bodies import Part
-from sfumato.text.fields import expect, objects
-from sfumato.text.messages import text_only
+from sfumato.text.fields import expect, objects, optional
+from sfumato.text.history import NO_RESULT, NOT_TEXT, STRAY, UNANSWERED, as_text, left_out, result_text
+from sfumato.text.messages import TEXT_KEYS, text_only
 
-_TEXT_KEYS = {"refusal": "refusal"} | dict.fromkeys(
-    ("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"
-)
+_TEXT_KEYS = TEXT_KEYS | dict.fromkeys(("reasoning_text", "summary_text"), "text")
 _MEDIA = {
     "image": "images",
     "input_image": "images",
     "input_audio": "audio",
     "input_file": "files",
     "document": "files",
+    "container_upload": "files",
+    "input_video_reference": "video",
 }
+_OPAQUE = ("encrypted_", "image_url", "audio_url")  # how the names of fields begin that a model can make nothing of
 
 
 @dataclass
 class _Call:
     name: str
-    arguments: dict[str, Any]
-    where: str
+    arguments: object
     result: str | None = None
 
 
@@ -39,8 +39,11 @@ class _Turn:
 
 
 class History:
+    """As in `text.history`, what cannot be shown is left out and not refused, but for a user's own media."""
+
     def __init__(self) -> None:
-        self.notes: list[str] = []
+        self.notes: set[str] = set()
+        self.unused: set[str] = set()
         self._turns: list[_Turn] = []
         self._waiting: dict[str, deque[_Call]] = defaultdict(deque)  # other servers give many calls one id
 
@@ -53,41 +56,75 @@ class History:
         if text.strip():
             self._turn("assistant").thoughts.append(text)
 
-    def call(self, call_id: str, name: str, arguments: dict[str, Any], where: str) -> None:
-        self._turn("assistant").calls.append(call := _Call(name, arguments, where))
+    def add(self, role: str, part: dict[str, Any], where: str) -> None:
+        self.say(role, self._readable(part, where) if role == "assistant" else text_of_part(part, where))
+
+    def call(self, call_id: str, name: str, arguments: object) -> None:
+        self._turn("assistant").calls.append(call := _Call(name, arguments))
         self._waiting[call_id].append(call)
 
     def result(self, call_id: str, content: object, where: str, opening: str = "") -> None:
-        """What cannot be read is left out, not refused: an agent has no way to take a result back."""
-        if not self._waiting[call_id]:
-            raise PromptError(f"{where} answers {call_id!r:.60}, but no call before it awaits a result under that id")
-        texts = []
-        for part, path in parts(content, where):
-            if (text := _text(part, path)) is None:
-                text = f"[A part of type {part['type']:.40} was left out: you can read only text.]"
-                self.notes = ["parts of tool results that are not text were left out"]
-            texts.append(text)
-        self._waiting[call_id].popleft().result = opening + "\n".join(texts)
-        self._turns[-1].answered = True
+        if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+            text = opening + "\n".join(self._readable(*part) for part in parts(content, where))
+        else:
+            text = opening + ("" if content is None else as_text(content))
+        if waiting := self._waiting[call_id]:
+            waiting.popleft().result = text
+            self._turns[-1].answered = True
+        else:
+            self.say("user", result_text("", text))
+            self.notes.add(STRAY)
+
+    def record(self, call_id: str, data: object) -> None:
+        """The result of a tool that an API's owner defines. Each has fields of its own, so they are shown as JSON."""
+        self.result(call_id, as_text(self._legible(data)), "")
+
+    def summarise(self, summary: str) -> None:
+        """It stands for all that was said before, but the system messages."""
+        self._turns = [turn for turn in self._turns if turn.role == "system"]
+        self._waiting.clear()
+        self.say("user", f"A summary of the conversation so far:\n{summary}")
 
     def messages(self) -> list[dict[str, Any]]:
         """In the order in which the model wrote them, so that each prompt of a tool loop extends the one before."""
         messages: list[dict[str, Any]] = []
         for turn in self._turns:
-            if unanswered := next((call for call in turn.calls if call.result is None), None):
-                raise PromptError(f"{unanswered.where} is a tool call, but no result for it follows")
+            if any(call.result is None for call in turn.calls):
+                self.notes.add(UNANSWERED)
             # The chat format puts a message's text after its results, so text that came first needs its own message.
             own: list[dict[str, Any]] = [{"content": "\n\n".join(turn.texts)}] if turn.texts or not turn.calls else []
             if turn.calls:
                 calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in turn.calls]
-                results = [{"name": call.name, "response": call.result} for call in turn.calls]
+                results = [
+                    {"name": call.name, "response": NO_RESULT if call.result is None else call.result}
+                    for call in turn.calls
+                ]
                 own.append({"tool_calls": calls, "tool_responses": results})
             if turn.thoughts:
                 own[0]["reasoning"] = "\n".join(turn.thoughts)
             messages += [{"role": turn.role, **message} for message in own]
         return messages
 
+    def _readable(self, part: dict[str, Any], where: str) -> str:
+        if (text := _text(part, where)) is None:
+            self.notes.add(NOT_TEXT)
+        return left_out(part["type"]) if text is None else text
+
+    def _legible(self, data: object) -> object:
+        if isinstance(data, list):
+            return [self._legible(item) for item in data]
+        if not isinstance(data, dict):
+            return data
+        if isinstance(kind := data.get("type"), str) and kind in ("base64", "image", "computer_screenshot"):
+            self.notes.add(NOT_TEXT)
+            return left_out(kind)
+        if len(kept := [name for name in data if not name.startswith(_OPAQUE)]) < len(data):
+            self.notes.add(NOT_TEXT)
+        return {name: self._legible(data[name]) for name in kept if data[name] is not None}
+
     def _turn(self, role: str) -> _Turn:
+        if role == "assistant" and self._turns and self._turns[-1].role != role:
+            self._waiting.clear()  # the model went on without those results, so a late one is shown where it came
         if not self._turns or self._turns[-1].role != role or self._turns[-1].answered:
             self._turns.append(_Turn(role))
         return self._turns[-1]
@@ -120,7 +157,10 @@ def unknown(part: Part, where: str) -> list[str]:
 def _text(part: dict[str, Any], where: str) -> str | None:
     match string(part, "type", where), part.get("source"):
         case "document", {"type": "text", "data": str(text)}:
-            return text
+            return _titled(part, text, where)
+        case "document", {"type": "content", "content": content}:
+            texts = [_text(*inner) for inner in parts(content, f"{where}.source.content")]
+            return None if None in texts else _titled(part, "\n".join(filter(None, texts)), where)
         case "search_result", source:
             return f"{string(part, 'title', where)} ({source})\n{text_of(part.get('content'), f'{where}.content')}"
         case "tool_reference", _:  # what Claude Code's tool search finds
@@ -128,3 +168,8 @@ def _text(part: dict[str, Any], where: str) -> str | None:
         case kind, _ if kind in _TEXT_KEYS:
             return string(part, _TEXT_KEYS[kind], where)
     return None
+
+
+def _titled(document: dict[str, Any], text: str, where: str) -> str:
+    heads = [optional(document.get(key), str, f"{where}.{key}") for key in ("title", "context")]
+    return "\n".join([*filter(None, heads), text])

@@ -48,7 +48,7 @@ class InfillBody(SamplingBody):
 class TokenizeBody(Body):
     content: Annotated[str, Field(max_length=MAX_COUNTED)]
     add_special: bool = False
-    parse_special: bool = False
+    parse_special: bool = True
     with_pieces: bool = False
 
 
@@ -68,8 +68,9 @@ async def tokenize(body: TokenizeBody, http: Request) -> Response:
     def answer() -> Response:
         chat_format = service_of(http).processor.chat_format
         tokenizer, bos = chat_format.tokenizer, chat_format.bos
-        ids = [bos] if body.add_special and bos is not None else []
-        ids += tokenizer.encode_runs(tokenizer.split(body.content) if body.parse_special else [body.content])
+        ids = tokenizer.encode_runs(tokenizer.split(body.content) if body.parse_special else [body.content])
+        if body.add_special and bos is not None and ids[:1] != [bos]:
+            ids.insert(0, bos)
 
         @cache
         def spelled(token: int) -> bytes:

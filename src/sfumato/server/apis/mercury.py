@@ -48,10 +48,12 @@ async def edit(body: EditBody, http: Request) -> Response:
     unused = ["stop"] * bool(body.stop) + ["messages[:-1]"] * (len(body.messages) > 1)
     handle = await admit(http, GenerationRequest(kind, body, body.max_tokens, None, unused=unused))
     if body.stream:
-        return EventStream(_frames(handle, Envelope(handle, body, "edit", "edit.completion.chunk")))
+        envelope = Envelope([handle], body, "edit", "edit.completion.chunk")
+        return EventStream(envelope.stream([_frames(handle, envelope)]))
     reply: Reply = await handle.result()
     message = {"role": "assistant", "content": _fenced(reply)}
-    answer = Envelope(handle, body, "edit", "edit.completion").whole({"message": message}, reply, 0)
+    envelope = Envelope([handle], body, "edit", "edit.completion")
+    answer = envelope.whole([envelope.finish({"message": message}, reply, 0)])
     return Json(answer | ({"warning": "; ".join(reply.notes)} if reply.notes else {}))
 
 
@@ -59,7 +61,7 @@ async def _frames(handle: RequestHandle, envelope: Envelope) -> AsyncGenerator[b
     yield envelope.chunk({"delta": {"role": "assistant", "content": ""}})
     reply: Reply = await handle.result()
     yield envelope.chunk({"delta": {"content": _fenced(reply)}})
-    yield envelope.ending({"delta": {}}, reply, 0)
+    yield envelope.ending(envelope.finish({"delta": {}}, reply, 0))
 
 
 def _fenced(reply: Reply) -> str:

@@ -14,10 +14,10 @@ from sfumato.outputs import Finished, Reply, ToolCall
 from sfumato.server.apis.blocks import Closed, Grown, Kind, Opened, blocks
 from sfumato.server.apis.responses_input import Reading, ResponsesBody, read
 from sfumato.server.apis.tokens import Tokens
-from sfumato.server.errors import explain
+from sfumato.server.errors import ApiError, Dialect, Overflow, explain
 from sfumato.server.request import GenerationRequest
 from sfumato.server.routing import Route
-from sfumato.server.service import RequestHandle, admit, off_loop, timings
+from sfumato.server.service import RequestHandle, admit, off_loop, service_of, timings
 from sfumato.server.wire import FAILURE, Encoded, EventStream, Json, sse
 
 router = APIRouter(route_class=Route)
@@ -29,15 +29,23 @@ _PARTS = {"thought": "reasoning_text", "text": "output_text"}
 @router.post("/v1/responses", summary="Chat, as OpenAI's Responses API")
 async def responses(body: ResponsesBody, http: Request) -> Response:
     reading = await off_loop(http, lambda: read(body))
+    options = {"truncate_prompt_tokens": -1} if body.truncation == "auto" else {}
     request = GenerationRequest(
-        reading.chat, body, body.max_output_tokens, body.stop, body.logprobs,
-        unused=reading.unused,
-    )  # fmt: skip
-    answer = _Answer(await admit(http, request), body, reading, await _echo(body))
+        reading.chat, body, body.max_output_tokens, body.stop, body.logprobs, unused=reading.unused, options=options
+    )
+    answer = _Answer(http, body, reading, await _echo(body))
+    try:
+        handle = await admit(http, request)
+    except Overflow as error:
+        if not body.stream:
+            raise
+        return EventStream(_refused(answer, explain(error), http))
     if body.stream:
         # Codex takes a stream of nothing but comments for a dead one.
-        return EventStream(_frames(answer, http), lambda: answer.frame("in_progress", {"response": answer.response}))
-    async for _ in answer.events():
+        return EventStream(
+            _frames(answer, handle, http), lambda: answer.frame("in_progress", {"response": answer.response})
+        )
+    async for _ in answer.events(handle):
         pass
     return Json(answer.response)
 
@@ -56,49 +64,62 @@ async def _echo(body: ResponsesBody) -> dict[str, Encoded]:
         raise OptionError("tools or tool_choice holds a number that is too large") from None
 
 
-async def _frames(answer: "_Answer", http: Request) -> AsyncGenerator[bytes, None]:
+async def _frames(answer: "_Answer", handle: RequestHandle, http: Request) -> AsyncGenerator[bytes, None]:
     try:
-        async for event in answer.events():
+        async for event in answer.events(handle):
             yield answer.frame(*event)
     except Exception as error:
-        failure = http.scope[FAILURE] = explain(error)
-        cause = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": failure.message}
-        yield answer.frame("failed", {"response": answer.response | {"status": "failed", "error": cause}})
+        yield _failed(answer, explain(error), http)
+
+
+async def _refused(answer: "_Answer", failure: ApiError, http: Request) -> AsyncGenerator[bytes, None]:
+    """Codex compacts its history on this event, and not on a 400."""
+    yield answer.frame("created", {"response": answer.response})
+    yield _failed(answer, failure, http)
+
+
+def _failed(answer: "_Answer", failure: ApiError, http: Request) -> bytes:
+    http.scope[FAILURE] = failure
+    code = (
+        failure.code if isinstance(failure, Overflow) else "server_error" if failure.status >= 500 else "invalid_prompt"
+    )
+    cause = {"code": code, "message": failure.wording(Dialect.OPENAI)}
+    return answer.frame("failed", {"response": answer.response | {"status": "failed", "error": cause}})
 
 
 class _Answer:
     """`response` is complete once `events` has run out."""
 
-    def __init__(self, handle: RequestHandle, body: ResponsesBody, reading: Reading, echo: dict[str, Encoded]) -> None:
-        self.handle, self.reading, self.parallel = handle, reading, body.parallel_tool_calls is not False
+    def __init__(self, http: Request, body: ResponsesBody, reading: Reading, echo: dict[str, Encoded]) -> None:
+        self.reading, self.parallel, service = reading, body.parallel_tool_calls is not False, service_of(http)
         self.output: list[dict[str, Any]] = []
         self.item_id, self.numbers = "", count()
-        self.tokens = Tokens(
-            handle.service.processor.chat_format, in_thought=reading.chat.think and reading.after_result
-        )
+        in_thought = reading.chat.thinks(service.processor) and reading.after_result
+        self.tokens = Tokens(service.processor.chat_format, in_thought)
         self.response: dict[str, Any] = {
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": handle.service.settings.name,
+            "model": service.settings.name,
             "status": "in_progress",
             "output": self.output,
             "max_output_tokens": body.max_output_tokens,
             "parallel_tool_calls": self.parallel,
             **echo,
             "store": False,
+            "truncation": body.truncation or "disabled",
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
 
     def frame(self, name: str, fields: dict[str, Any]) -> bytes:
         return sse({"type": f"response.{name}", "sequence_number": next(self.numbers), **fields}, f"response.{name}")
 
-    async def events(self) -> AsyncGenerator[_Event, None]:
+    async def events(self, handle: RequestHandle) -> AsyncGenerator[_Event, None]:
         yield "created", {"response": self.response}
         yield "in_progress", {"response": self.response}
-        async for step in blocks(self.handle, thoughts=True, parallel=self.parallel, tokens=self.tokens):
+        async for step in blocks(handle, thoughts=True, parallel=self.parallel, tokens=self.tokens):
             if isinstance(step, Finished):
-                self.response |= self._ending(step.reply)
+                self.response |= self._ending(handle, step.reply)
                 yield self.response["status"], {"response": self.response}
             else:
                 for event in self._call(step) if isinstance(step, ToolCall) else self._writing(step):
@@ -138,7 +159,7 @@ class _Answer:
     def _inside(self, event: str, /, **fields: Any) -> _Event:
         return event, {"item_id": self.item_id, "output_index": len(self.output), **fields}
 
-    def _ending(self, reply: Reply) -> dict[str, Any]:
+    def _ending(self, handle: RequestHandle, reply: Reply) -> dict[str, Any]:
         usage, cut_off = reply.usage, reply.finish_reason == "length"
         return {
             "status": "incomplete" if cut_off else "completed",
@@ -151,7 +172,7 @@ class _Answer:
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
             "timings": timings(reply),
-            "sfumato": self.handle.report(replace(reply, notes=self.reading.notes + reply.notes)),
+            "sfumato": handle.report(replace(reply, notes=self.reading.notes + reply.notes)),
         }
 
 
