@@ -12,7 +12,7 @@ from sfumato.editing import decide, edit, infill
 from sfumato.engine import InputProcessor, Prompt
 from sfumato.errors import OptionError, PromptError
 from sfumato.outputs import Event, Finished, Reply, Timings, Usage
-from sfumato.params import Messages, SamplingParams
+from sfumato.params import Messages, SamplingParams, Schema
 from sfumato.server.bodies import Body, SamplingBody
 from sfumato.server.settings import LONGEST_STOP, MAX_STOPS
 from sfumato.server.workers import Cost
@@ -29,7 +29,7 @@ class Chat:
     prompt: Messages | Sequence[int]  # OpenAI-style messages, or token ids that are used as they are
     tools: Messages | None = None
     tool_choice: object = None
-    schema: object = None
+    schema: Schema | None = None
     think: bool = False
     think_budget: int | None = None
     continues: bool = False  # the last message is the start of the reply
