@@ -3,6 +3,7 @@
 import re
 from itertools import takewhile
 
+from sfumato.decoding.repeats import MIN_RUN, Repeats
 from sfumato.decoding.request import Request
 from sfumato.outputs import Commit, FinishReason, Logprob, ToolCall
 
@@ -21,6 +22,10 @@ class Completion:
         self.text = self.thought = ""
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: FinishReason | None = None
+        self.notes: list[str] = []
+        # Whoever sets a high limit may want a long repeat.
+        self._repeats = Repeats(max(MIN_RUN, request.budget // 4 if request.params.max_tokens else 0))
+        self._last_pin = max(request.pins, default=-1)
 
     @property
     def remaining(self) -> int:
@@ -44,8 +49,9 @@ class Completion:
         before = len(self.text), len(self.thought), len(self.tool_calls)
         if parser := self.parser:
             parser.feed(ids)
-            if ended or parser.stopped:
-                parser.finish()
+            ended = ended or parser.stopped or self._loops(ids)
+            if ended:
+                parser.finish(cut_off=not stopped)
             if parser.stopped:
                 ids, stopped = ids[: parser.consumed - len(self.ids)], True
             self.text, self.thought, self.tool_calls = self._bare(parser.text), parser.thought, list(parser.tool_calls)
@@ -59,9 +65,19 @@ class Completion:
             self.finish_reason = "length"
         return Commit(self.text[before[0] :], ids, self.thought[before[1] :], self.tool_calls[before[2] :], logprobs)
 
+    def _loops(self, ids: list[int]) -> bool:
+        """Only a reply with a parser is asked: an edit has none, and copies whatever the user's text repeats."""
+        if (run := self._repeats.after(ids)) and len(self.ids) > self._last_pin:
+            self.notes.append(f"the reply was ended because it had only repeated itself for {run:,} tokens")
+            return True
+        return False
+
     def _bare(self, text: str) -> str:
         """The model may put its JSON in a code fence, but the caller gets it without."""
         return _OPENING.sub("", text, count=1).rstrip("` \t\r\n") if self._is_json else text
 
     def _before_stop(self, canvas: list[int]) -> list[int]:
-        return list(takewhile(lambda token: token not in self.request.stop_ids, canvas))
+        stop_ids = self.request.stop_ids
+        if self.parser:
+            return canvas[: self.parser.length(canvas, stop_ids)]
+        return list(takewhile(lambda token: token not in stop_ids, canvas))

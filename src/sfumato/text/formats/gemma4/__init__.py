@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sfumato.params import Messages
+from sfumato.text.calls import read_notation
 from sfumato.text.formats.base import ChatFormat, Run, Tools
 from sfumato.text.formats.gemma4 import template
 from sfumato.text.formats.gemma4.markers import MARKER_OF_SIGN, MODEL_LABEL, SIGN, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import declaration
-from sfumato.text.formats.gemma4.tool_calls import read_calls
 from sfumato.text.messages import Turn, read_turns, text_only
 from sfumato.text.syntax import ReplySyntax
 from sfumato.text.tokenizer import Tokenizer
@@ -33,9 +33,10 @@ class Gemma4(ChatFormat):
             thought_start=ids[Marker.CHANNEL],
             thought_label=THOUGHT_LABEL,
             thought_end=ids[Marker.CHANNEL_END],
+            think_switch=ids[Marker.THINK],
             call_start=ids[Marker.CALL],
             call_end=ids[Marker.CALL_END],
-            read_calls=read_calls,
+            read_calls=read_notation,
             quote=ids[Marker.QUOTE],
         )
 
@@ -44,7 +45,7 @@ class Gemma4(ChatFormat):
         return self._ids[Marker.TURN_END]
 
     def render(self, turns: list[Turn], think: bool, tools: Tools, to_generate: bool) -> Iterator[Run]:
-        declarations = "".join(declaration(tool, f"tools[{index}]") for index, tool in enumerate(tools))
+        declarations = "".join(declaration(tool, f"tools[{index}]", to_generate) for index, tool in enumerate(tools))
         return self._runs(
             "".join(template.prompt(template.as_written(turns) if to_generate else turns, think, declarations))
         )
