@@ -12,11 +12,15 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
+import sfumato
 from sfumato.data.files import read_lines
+from sfumato.data.rows import read_rows
 from sfumato.evals.order import order_of
 from sfumato.evals.traces import read_runs
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.train.batch import Objective
 from sfumato.train.state import STATE, recorded_shape
+from sfumato.train.tune.examples import Batches, examples_of
 from sfumato.train.tune.run import tune
 from sfumato.train.tune.settings import Tuning
 
@@ -48,6 +52,14 @@ def test_a_state_of_all_weights_keeps_its_names_shapes_and_identity(tmp_path):
         shapes = sorted((name, state.get_slice(name).get_shape()) for name in names)
     assert (header["format"], len(shapes), digest(shapes)) == ("1", 501, "e9844c336316a0bd")
     assert list(json.loads(header["run"]).values())[:4] == ["d21dbd3c0369b545", "5948e195f2a71a86", 2, 4668800]
+
+
+def test_rows_that_are_now_read_or_rendered_otherwise_keep_their_digest():
+    """Without that, a run that the release began on them would refuse to resume."""
+    llm, rows = sfumato.load("mini"), read_rows(STORED / "untidy.jsonl", literal=True).rows
+    groups = examples_of(rows, llm.processor.tokenizer, 256, llm.context, literal=True)
+    batches = Batches([example for group in groups for example in group], llm.processor.config, Objective(), 2, 0)
+    assert batches.digest(every_prompt=True) == "d71a742c95b48e0c"
 
 
 def test_the_real_models_shape_keeps_its_digest():

@@ -16,6 +16,7 @@ from sfumato.data.rows import Row
 from sfumato.errors import DataError, OptionError, PromptError
 from sfumato.text import Tokenizer
 from sfumato.text.formats.gemma4 import Gemma4
+from sfumato.text.formats.gemma4.literal import LiteralGemma4
 from sfumato.text.formats.gemma4.markers import Marker
 from sfumato.train.batch import EOS, Batch, Example, HostBatch, Objective, collate
 from sfumato.train.tune.conversation import EarlierExchange, Exchange, exchanges
@@ -25,9 +26,11 @@ _MIN_ROWS_TO_SPLIT = 20  # rows, of which one is then held out
 _LENGTH_STEP = 16
 
 
-def examples_of(rows: Sequence[Row], tokenizer: Tokenizer, canvas: int, limit: int) -> list[list[Exchange]]:
+def examples_of(
+    rows: Sequence[Row], tokenizer: Tokenizer, canvas: int, limit: int, literal: bool = False
+) -> list[list[Exchange]]:
     """Those of each row. Nothing is cut off: a conversation of more than `limit` tokens is refused."""
-    groups, chat_format = list[list[Exchange]](), Gemma4(tokenizer)
+    groups, chat_format = list[list[Exchange]](), (LiteralGemma4 if literal else Gemma4)(tokenizer)
     for row in rows:
         try:
             groups.append(

@@ -61,7 +61,7 @@ def prepare(
     if (backend := checkpoint.tokenizer()) is None:
         raise CheckpointError(f"{checkpoint.path} has no tokenizer, so it cannot read your rows")
     tokenizer, limit = Tokenizer(backend), min(tuning.max_length, config.max_context)
-    groups = [examples_of(some, tokenizer, config.canvas, limit) for some in rows]
+    groups = [examples_of(some, tokenizer, config.canvas, limit, literal) for some in rows]
     sets = [
         [one for row in some for one in row] for some in (groups if len(rows) > 1 else split(groups[0], tuning.seed))
     ]

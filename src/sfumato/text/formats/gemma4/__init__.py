@@ -55,7 +55,8 @@ class Gemma4(ChatFormat):
     ) -> tuple[list[int], list[int]]:
         """For training: a prompt, and what the model should write after it. A thought turns thinking on."""
         *earlier, turn = read_turns([*messages, response])
-        reply = self.tokenizer.encode_runs(list(self._runs(template.reply(turn, bool(earlier[-1].results)))))
+        written = template.reply(template.whole(turn), bool(earlier[-1].results))
+        reply = self.tokenizer.encode_runs(list(self._runs(written)))
         return self.prompt_ids(messages, bool(turn.thought), tools, context=context), reply
 
     def check_ids(self, ids: Sequence[int]) -> None:

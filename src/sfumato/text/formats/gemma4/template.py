@@ -31,18 +31,23 @@ def reply(turn: Turn, after_results: bool) -> str:
     """What the model writes for `turn`."""
     opening = "" if after_results else _OPEN_THOUGHT  # after a tool's result the prompt has opened it
     thought = f"{opening}{turn.thought}\n{Marker.CHANNEL_END.sign}" if turn.thought else ""
-    *words, last = as_written([turn])
+    *words, last = words_first([turn])
     parts = [thought, *(part for one in words for part in _model_turn(one, "assistant")), *_model_turn(last, None)]
     return "".join(parts).removesuffix("\n")
 
 
 def as_written(turns: list[Turn]) -> list[Turn]:
+    """For a prompt to generate from."""
+    return words_first([whole(turn) for turn in turns])
+
+
+def words_first(turns: list[Turn]) -> list[Turn]:
     """The template puts a message's text after its calls' results, and ends the turn, so the model cannot go on.
 
     In OpenAI's messages that text came before the calls. Only beside `tool_responses` is it the answer to them.
     """
     ordered = []
-    for turn in map(_whole, turns):
+    for turn in turns:
         if turn.calls and "".join(turn.texts).strip() and (turn.tool_messages or not turn.results):
             words = replace(turn, calls=(), results=(), tool_messages=False)
             ordered += [words, replace(turn, texts=(), thought="")]
@@ -51,7 +56,7 @@ def as_written(turns: list[Turn]) -> list[Turn]:
     return ordered
 
 
-def _whole(turn: Turn) -> Turn:
+def whole(turn: Turn) -> Turn:
     """The template runs parts together, and drops all that follows a thought's marker, even if nothing closes it."""
     if turn.is_system:
         return replace(turn, role="system")
