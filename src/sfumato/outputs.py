@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 FinishReason = Literal["stop", "length", "tool_calls"]
 UNSETTLED = "not settled"  # in the note on a canvas that ran out of steps
 UNSOLVED = "not solved"  # in the note on a hole for which no text was likely; the reply then ends with "length"
+UNMET = "does not fit its schema"  # in the note on a value that could not be mended; that ends with "length" too
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Reply:
     stop_string: str | None = None  # the one that ended the answer
     repairs: int = 0  # times that a canvas broke a rule
     notes: list[str] = field(default_factory=list)  # a sentence for each fallback
+    parsed: Any = None  # with a schema and "stop": the instance of the class, or the JSON value
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import weakref
 import hostile_grammars as hostile
 import pytest
 from chat_formats import chat_format, written
-from hostile_grammars import DOUBLINGS, LINKS, NESTINGS, chain
+from hostile_grammars import LINKS, chain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -24,6 +24,7 @@ from sfumato.structured.request import Structure
 
 CASES = int(os.environ.get("SFUMATO_TEST_HOSTILE", "20"))
 QWEN = chat_format("qwen3")
+BRANCHING = {"allOf": [{"anyOf": [{"minLength": at}, {"maxLength": 99 + at}]} for at in range(40)]}
 
 
 @pytest.fixture
@@ -110,14 +111,12 @@ def test_recursion_among_many_definitions_still_works(plan):
         {"regex": "a?" * 20_000},
         {"regex": "((a{1000}){1000}){1000}"},
         {"regex": "(?i)" + r"[\x00-\x{10ffff}]" * 5000},
-        {"schema": chain(30, DOUBLINGS[0])},
-        {"schema": nested(NESTINGS[0], 20)},
-        {"schema": {"properties": {f"p{at}": {} for at in range(15_000)}}},
+        {"schema": BRANCHING},
         {"schema": {"type": "integer", "multipleOf": 999_999_937, "minimum": 1}},
         {"schema": {"multipleOf": 2**31}},
-        {"tools": [tool(f"f{at}", chain(30 + at, DOUBLINGS[0])) for at in range(50)]},
+        {"tools": [tool(f"f{at}", BRANCHING | {"title": str(at)}) for at in range(50)]},
     ],
-    ids=["optional", "repeats", "folding", "merging", "required", "properties", "multipleOf", "divisor", "tools"],
+    ids=["optional", "repeats", "folding", "merging", "multipleOf", "divisor", "tools"],
 )
 def test_a_grammar_that_would_blow_up_is_refused(plan, options):
     began = hostile.processor_time()
@@ -127,7 +126,7 @@ def test_a_grammar_that_would_blow_up_is_refused(plan, options):
 
 
 def test_a_costly_tool_that_is_not_strict_is_let_off_with_a_note(plan):
-    tools = [tool("f", {"required": ["a"]}), tool("g", chain(30, DOUBLINGS[0]), strict=False)]
+    tools = [tool("f", {"required": ["a"]}), tool("g", BRANCHING, strict=False)]
     held = plan(tools=tools, tool_choice="required")
     assert len(held.notes) == 1 and "arguments of g are not held" in held.notes[0]
     assert takes(held, call("g", {"z": 1})) and takes(held, call("f", {"a": 1})) and not takes(held, call("f", {}))
@@ -138,12 +137,12 @@ def test_an_agents_hundreds_of_tools_are_all_held_but_the_one_that_cannot_be(pla
         return {"properties": {f"{name}{at}": {"type": "integer", "description": "Words. " * 20} for name in "abc"}}
 
     tools = [tool(f"f{at}", schema(at), strict=at > 9) for at in range(300)]
-    held = plan(tools=[*tools, tool("g", {"not": {}}, strict=False)], tool_choice="required")
+    held = plan(tools=[*tools, tool("g", {"$dynamicRef": "#a"}, strict=False)], tool_choice="required")
     assert len(held.notes) == 1 and "arguments of g are not held" in held.notes[0]
     for at in (2, 29, 299):
         assert takes(held, call(f"f{at}", {f"b{at}": 1})) and not takes(held, call(f"f{at}", {"b0": 1}))
-    with pytest.raises(OptionError, match=r"tools\.g cannot be enforced: .*not"):
-        plan(tools=[*tools[-3:], tool("g", {"not": {}})])
+    with pytest.raises(OptionError, match=r"tools\.g\.\$dynamicRef is not supported"):
+        plan(tools=[*tools[-3:], tool("g", {"$dynamicRef": "#a"})])
 
 
 @pytest.mark.parametrize(
@@ -152,10 +151,11 @@ def test_an_agents_hundreds_of_tools_are_all_held_but_the_one_that_cannot_be(pla
         (lambda size: {"schema": {"title": "a" * (size - len('{"title": ""}'))}}, 1 << 18),
         (lambda size: {"schema": {"type": "string", "maxLength": size}}, 100_000),
         (lambda size: {"schema": nested(lambda inner: {"items": inner}, size)}, 100),
+        (lambda size: {"schema": {"properties": {f"p{at}": {} for at in range(size)}}}, 1000),
         (lambda size: {"regex": f"[{'a' * (size - 2)}]"}, 1 << 18),
         (lambda size: {"choices": ["a" * 64] * (size // 64) + ["b"] * (size % 64)}, 1 << 18),
     ],
-    ids=["bytes", "length", "levels", "regex", "choices"],
+    ids=["bytes", "length", "levels", "keys", "regex", "choices"],
 )
 def test_each_limit_is_where_the_manual_says(plan, options, size):
     assert plan(**options(size)).is_constrained
@@ -207,7 +207,7 @@ def test_digits_count_only_outside_strings_wherever_the_text_is_cut(pieces):
             in_string ^= byte == ord('"') and not escaped
             escaped = in_string and byte == ord("\\") and not escaped
         tail, runs_away = tail.after(piece)
-        assert runs_away == bool(re.search(rb"\d{25}|\de\d{3}", outside))
+        assert runs_away == bool(re.search(rb"\d{41}|\de(2[6-9]\d|\d{4})", outside))
         if runs_away:
             break
 

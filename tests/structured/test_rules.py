@@ -64,8 +64,8 @@ def test_a_strict_call_is_mended(mode, wrong):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_if_strict_and_reported_if_not(mode):
-    odd = {"parameters": {"type": "object", "not": {}}}
-    with pytest.raises(sfumato.OptionError, match="not"):
+    odd = {"parameters": {"type": "object", "unevaluatedProperties": False}}
+    with pytest.raises(sfumato.OptionError, match="unevaluatedProperties"):
         ask(PROSE, mode, tools=[tool("f", strict=True, **odd)])
     reply = ask(call("f{x:[1]}"), mode, tools=[tool("f", **odd)], tool_choice="required")
     assert reply.tool_calls[0].arguments == {"x": [1]} and "not held to its schema" in reply.notes[0]

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Never
 
 from sfumato.decoding.completion import Completion
+from sfumato.decoding.mending import checked
 from sfumato.decoding.passes import Task
 from sfumato.decoding.prefill import prefill
 from sfumato.decoding.request import Request
@@ -30,8 +31,28 @@ class DecodeState:
         return self.completion.finish_reason is not None
 
     def prefill(self, length: int) -> Task[Never, None]:
+        if self._commits:  # after `rewind`: the first pass finds the rest in the cache
+            self.encoded = length
+            return
         self._cached = yield from prefill(self.runner, self.context, length, self.params)
         self.encoded, self._prefilled = length, time.perf_counter() - self._began
+
+    def rewind(self, request: Request, commits: list[Commit]) -> list[Commit]:
+        """Starts the reply over as the same `request`, unused, and makes the tokens of `commits` again."""
+        old, start = self.completion, 0
+        self.completion, self.context = Completion(request), list(request.prompt)  # a pass's list may only grow
+        self.penalties = Penalties(self.params, request.prompt, self.runner.config.vocab, self.runner.device)
+        again = []
+        for commit in commits:
+            again.append(
+                self.completion.commit(
+                    commit.token_ids, old.confidence[start : start + len(commit.token_ids)], commit.logprobs
+                )
+            )
+            self.context += commit.token_ids
+            self.penalties.observe(commit.token_ids)
+            start += len(commit.token_ids)
+        return again
 
     def commit(self, tokens: list[int], entropies: list[float], logprobs: list[Logprob]) -> Commit:
         """Makes tokens final, up to the reply's end. They are encoded by the next pass, which the last never needs."""
@@ -81,5 +102,4 @@ class Decoder(ABC):
 
     def generate(self, runner: ModelRunner, request: Request) -> Task[Event, None]:
         state = DecodeState(runner, request)
-        yield from self.decode(state)
-        yield Finished(state.reply())
+        yield Finished((yield from checked(state, self.decode)))

@@ -38,7 +38,7 @@ class Structure:
         constraint, note = self._constraint(params)
         calling, call, notes = read_calling(self.chat_format, params.tools, params.tool_choice, constraint is not None)
         if constraint and params.stops:
-            raise OptionError(f"stop cannot be used with {constraint.name}: the answer would be cut before it is valid")
+            notes.append(f"stop was ignored: with {constraint.name}, it would cut the answer before it is valid")
         return Plan(self, params, constraint, calling, call, note, notes)
 
     def _constraint(self, params: SamplingParams) -> tuple["Constraint | None", str]:
@@ -48,8 +48,9 @@ class Structure:
         from sfumato.structured import grammar
 
         if params.schema is not None:
-            read = grammar.read_schema(params.schema)
-            return grammar.of_schema(self.vocabulary, read), f"{SCHEMA_NOTE}\n{json.dumps(read, ensure_ascii=False)}"
+            constraint = grammar.of_schema(self.vocabulary, params.schema)
+            assert constraint.form
+            return constraint, f"{SCHEMA_NOTE}\n{json.dumps(constraint.form.shown, ensure_ascii=False)}"
         if params.regex is not None:
             pattern = getattr(params.regex, "pattern", params.regex)
             note = f"Reply with nothing but text that matches this regular expression:\n{pattern}"
@@ -76,8 +77,8 @@ class Plan:
         return self.constraint is not None
 
     def parser(self, prompt_ids: Sequence[int]) -> ReplyParser:
-        params = self.params
-        return self.structure.chat_format.parser(prompt_ids, params.stops, not self.is_constrained, params.tools)
+        stops = () if self.is_constrained else self.params.stops
+        return self.structure.chat_format.parser(prompt_ids, stops, not self.is_constrained, self.params.tools)
 
     def rules(self, prompt_ids: Sequence[int], pins: Mapping[int, int], is_chat: bool) -> Rules:
         """Fresh rules for one reply. `is_chat` is false for a prompt that came as token ids."""

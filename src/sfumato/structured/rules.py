@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MAX_NUDGES = 4  # a model that ends an empty reply this often is let be
 _MAX_BLANKS = 16
+_UNLIKELY = 1e4
 
 
 @dataclass
@@ -39,6 +40,9 @@ class Rules:
     due: list[int] = field(default_factory=list)  # the rest of what closes a thought
     nudges: int = 0
     cut_short: bool = False  # a thought was closed for the model, which may not open another
+    answer_at: int | None = None  # where the constrained answer began
+    calls: tuple[tuple[int, "Call"], ...] = ()  # those that are closed, each with the position of its closing token
+    shunned: Mapping[int, frozenset[int]] = field(default_factory=dict)  # by position, tokens that led to a fault
 
     def __post_init__(self) -> None:
         self.tokenizer, self.syntax = self.chat_format.tokenizer, self.chat_format.syntax
@@ -49,6 +53,20 @@ class Rules:
         """Whether there is a grammar, whose errors are worth finding before the canvas settles."""
         return self.constraint is not None or self.new_call is not None
 
+    @property
+    def is_checked_late(self) -> bool:
+        """Whether a value that keeps these rules may still be found at fault once it is complete."""
+        form = self.constraint and self.constraint.form
+        return bool((form and form.is_checked_late) or (self.new_call and self.new_call.late))
+
+    @property
+    def has_begun_json(self) -> bool:
+        return bool(self.call or self.calls) or (self.answer_at is not None and self.is_json)
+
+    @property
+    def is_json(self) -> bool:
+        return self.constraint is not None and self.constraint.is_json
+
     def copy(self) -> "Rules":
         other = copy.copy(self)
         other.parser, other.call = self.parser.copy(), self.call and self.call.copy()
@@ -57,7 +75,10 @@ class Rules:
 
     def take(self, tokens: list[int]) -> int:
         """Takes as many as keep the rules, and says how many."""
-        taken = 0
+        taken, start = 0, self.position
+        for at, shunned in self.shunned.items():
+            if 0 <= at - start < len(tokens) and tokens[at - start] in shunned:
+                tokens = tokens[: at - start]
         while taken < len(tokens):
             singly = self.call or self.due or self.parser.may_open_bare_call
             singly = singly or (self.think_budget is not None and not self.parser.answered)
@@ -75,6 +96,9 @@ class Rules:
 
     def repair(self, refused: int, logits: Tensor, choose: Callable[[Tensor], int]) -> int:
         """Takes a token in place of `refused`. `choose` picks from `logits` [V], once they are masked."""
+        if shunned := list(self.shunned.get(self.position, ())):  # they stay possible, as the grammar may need one
+            logits = logits.clone()
+            logits[shunned] = logits[logits.isfinite()].min() - _UNLIKELY
 
         def pick(allowed: Tensor) -> int:
             return choose(logits.masked_fill(~allowed, -torch.inf))
@@ -187,6 +211,8 @@ class Rules:
         if self.think_budget is not None and self.parser.thinking:
             self.think_budget -= len(tokens)
         if self.call and self.call.closed:
-            self.call = None
+            self.calls, self.call = (*self.calls, (self.position, self.call)), None
+        if self.answer_at is None and self.constraint and self.constraint.written:
+            self.answer_at = self.position
         self.parser.feed([token for token in tokens if token not in self.stop_ids])
         self.position += len(tokens)

@@ -25,7 +25,8 @@ def read_calling(
     chat_format.check_support(tools=bool(functions))
     calling, names = _chosen(choice, list(functions))
     # A call that cannot be read is returned as text, which an answer with a constraint has no place for.
-    enforced = calling == "required" or has_constraint or any(function.get("strict") for function in functions.values())
+    enforced = calling == "required" or has_constraint or len(names) < len(functions)
+    enforced = enforced or any(function.get("strict") for function in functions.values())
     if calling == "none" or not names or not enforced:
         return calling, None, []
     return calling, *_enforced(chat_format, {name: functions[name] for name in names}, calling == "required")
@@ -85,8 +86,18 @@ def _chosen(choice: Any, declared: list[str]) -> tuple[Calling, list[str]]:
         raise OptionError("tool_choice asks for a call, but there are no tools")
     if choice == "required":
         return "required", declared
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    if not (isinstance(choice, Mapping) and choice.get("type") == "allowed_tools"):
+        return "required", [_named(choice, declared)]
+    allowed = choice.get("allowed_tools", choice)  # chat nests it, and Responses does not
+    mode, tools = (allowed.get("mode", "auto"), allowed.get("tools")) if isinstance(allowed, Mapping) else (None, None)
+    if mode not in ("auto", "required") or not isinstance(tools, list | tuple) or (mode == "required" and not tools):
+        raise OptionError("tool_choice: allowed_tools needs a mode, 'auto' or 'required', and a list of tools")
+    return mode if tools else "none", list(dict.fromkeys(_named(tool, declared) for tool in tools))
+
+
+def _named(choice: Any, declared: list[str]) -> str:
+    function = choice.get("function", choice.get("custom", choice)) if isinstance(choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else choice
     if name not in declared:
         raise OptionError(f"tool_choice must be 'auto', 'none', 'required' or a tool's name, not {name!r:.60}")
-    return "required", [name]
+    return str(name)

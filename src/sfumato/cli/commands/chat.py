@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import typer
 
+from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, with_option_groups
 from sfumato.cli.prompts import stdin_is_terminal
 from sfumato.cli.render.show import show_reply
@@ -26,7 +27,7 @@ def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> N
     options.note_unused(llm)
     interactive = stdin_is_terminal()
     opening = [{"role": "system", "content": system}] if system else []
-    history, refused = opening, False
+    history, failed = opening, False
     for line in filter(None, map(str.strip, _typed_lines() if interactive else read_lines(STANDARD_INPUT))):
         if line == "/exit":
             break
@@ -39,16 +40,18 @@ def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> N
         try:
             if _COMMAND.fullmatch(line):
                 raise PromptError(f"there is no command {line}: {_COMMANDS}")
-            history = [*asked, {"role": "assistant", "content": show_reply(llm, asked, keywords).text}]
+            reply = show_reply(llm, asked, keywords)
+            history = [*asked, {"role": "assistant", "content": reply.text}]
+            failed |= form_is_unmet(reply, keywords)
         except PromptError as error:
             advice = "; this turn was left out (shorten it, or /clear)" if isinstance(error, ContextError) else ""
             complain(f"{error}{advice}")
-            refused = True
+            failed = True
         except KeyboardInterrupt:
             if not interactive:
                 raise
             note("Cancelled. The conversation stands as it was before this turn.")
-    if refused and not interactive:
+    if failed and not interactive:
         raise typer.Exit(1)
 
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.json_files import read_tools
 from sfumato.cli.model_files import model_files
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, form_option, with_option_groups
@@ -89,3 +90,5 @@ def run(
         reply = show_reply(llm, messages, keywords, log, answer=not as_json, slow=slow)
     if as_json:
         print(json.dumps(as_data(reply, llm) | {"backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)
+    if form_is_unmet(reply, keywords):
+        raise typer.Exit(1)

@@ -3,24 +3,29 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from sfumato.errors import OptionError
-from sfumato.structured.grammar import cost, trial
+from sfumato.structured.grammar import trial
 from sfumato.structured.grammar.constraint import Pick
 from sfumato.structured.grammar.digits import Tail
+from sfumato.structured.grammar.form import Form
 from sfumato.structured.grammar.gate import Allowance, Gate
 from sfumato.structured.grammar.gemma_notation import Place, translate
+from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
-from sfumato.structured.grammar.schema import Schema, tightened
+from sfumato.structured.grammar.schema import Document, Schema
+from sfumato.structured.grammar.strings import literal
+from sfumato.structured.grammar.values import MAX_KEYS, PUNCTUATION, Values
 from sfumato.text import ChatFormat
 from sfumato.text.fields import child
 
 _CANDIDATES = 64
+_ITEMS = 8  # that the parser holds for an object, besides its keys
 
 
 @dataclass
@@ -30,6 +35,8 @@ class Call:
     chat_format: ChatFormat
     matcher: Matcher
     place: Place | None  # in Gemma's notation; None for JSON
+    late: Mapping[str, Form]  # by name, the tools whose arguments are checked once they are complete
+    pieces: list[bytes] = field(default_factory=list)  # what each token came to
     written: bytes = b""  # the end of it
     tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
     closed: bool = False
@@ -41,7 +48,7 @@ class Call:
         self._ends = self.chat_format.stop_ids if syntax.call_end is None else {self._end}
 
     def copy(self) -> "Call":
-        return replace(self, matcher=self.matcher.copy())
+        return replace(self, matcher=self.matcher.copy(), pieces=list(self.pieces))
 
     def take(self, token: int, careful: bool = True) -> bool:
         if token in self._ends:
@@ -51,6 +58,7 @@ class Call:
             return False
         self.place, data = fit
         self.matcher.take(data)
+        self.pieces.append(data)
         self.written, self.tail = (self.written + data)[-40:], self.tail.after(data)[0]
         return True
 
@@ -94,22 +102,26 @@ class Call:
 
 def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: Allowance | None = None) -> Call:
     """A call to any of `tools`, which maps each name to the schema of its arguments."""
-    key, rules, estimate = chat_format.syntax.arguments_key, ["SPACE: /[ \\t\\r\\n]{1,16}/"], 0.0
+    key, allowance = chat_format.syntax.arguments_key, allowance or Allowance()
+    blamed = child("tools", next(iter(tools))) if len(tools) == 1 else "tools"
     sharing: dict[str, list[str]] = {}  # the names of each schema, which is compiled once
     for name, schema in tools.items():
-        schema = schema | {"type": "object"}
-        arguments = json.dumps(tightened(schema, child("tools", name), as_arguments=key is None))
-        estimate += len(name) + 8 + (0 if arguments in sharing else cost.of_schema(schema))
-        sharing.setdefault(arguments, []).append(_in_gemma_notation(name) if key is None else _quoted(name))
-    between = "" if key is None else f"SPACE? {_spaced(',', _quoted(key), ':')}"
-    for index, (arguments, names) in enumerate(sharing.items()):
-        spelled = " | ".join(map(_quoted, names))
-        rules += [f"NAME{index}: {spelled}", f"call{index}: NAME{index} {between} of{index}"]
-        rules += [f"of{index}: %json {arguments}"]
-    calls = " | ".join(f"call{index}" for index in range(len(sharing)))
-    lark = "\n".join([f"start: {calls if key is None else _in_json(calls)}", *rules])
-    name = child("tools", next(iter(tools))) if len(tools) == 1 else "tools"
-    return Call(chat_format, _gate().matcher(lark, estimate, name, allowance), Place("name") if key is None else None)
+        sharing.setdefault(json.dumps(schema), []).append(name)
+    lark, calls, late, keys = Lark(blamed, allowance.seconds), list[tuple[str, str]](), dict[str, Form](), 0
+    try:
+        for names in sharing.values():
+            document = Document(tools[names[0]] | {"type": "object"}, child("tools", names[0]))
+            values = Values(lark, document, bare_keys=key is None)
+            spelled = (_quoted(_in_gemma_notation(name)) if key is None else f"/{literal(name)}/" for name in names)
+            calls.append((lark.terminal(" | ".join(spelled)), values.start))
+            keys += values.keys + _ITEMS
+            if not values.exact or values.may_repeat_keys:
+                late |= dict.fromkeys(names, Form(document.root, document, exact=values.exact))
+    finally:
+        allowance.seconds -= lark.clock.spent
+    start = " | ".join(map(" ".join, calls)) if key is None else _in_json(calls, keys <= MAX_KEYS)
+    matcher = _gate().matcher(f"start: {start}{PUNCTUATION}\n{lark}", lark.cost, blamed, allowance)
+    return Call(chat_format, matcher, Place("name") if key is None else None, late)
 
 
 def _in_gemma_notation(name: str) -> str:
@@ -118,14 +130,15 @@ def _in_gemma_notation(name: str) -> str:
     return f"call:{name}"
 
 
-def _in_json(calls: str) -> str:
-    kind = _spaced('"type"', ":", '"function"', ",")  # Llama 3.2 often adds it
-    named = _spaced('"name"', ":")
-    return f"SPACE? {_spaced('{')} ({kind})? {named} ({calls}) SPACE? {_spaced('}')}"
-
-
-def _spaced(*lexemes: str) -> str:
-    return " ".join(f"{_quoted(lexeme)} SPACE?" for lexeme in lexemes)
+def _in_json(calls: list[tuple[str, str]], name_may_be_last: bool) -> str:
+    """Until the name has come, the arguments are followed in every tool's grammar at once."""
+    kind, named = r'"\"type\"" COLON "\"function\""', r'"\"name\"" COLON'  # Llama 3.2 often adds the type
+    given, between = '/"(arguments|parameters)"/ COLON', f"COMMA ({kind} COMMA)?"
+    orders = [f"{named} ({' | '.join(f'{name} between given {value}' for name, value in calls)})"]
+    if name_may_be_last:
+        orders.append(f"given ({' | '.join(f'{value} between {named} {name}' for name, value in calls)})")
+    whole = f"SPACE? BRACE ({kind} COMMA)? ({' | '.join(orders)}) (COMMA {kind})? END_BRACE SPACE?"
+    return "\n".join([whole, f"between: {between}", f"given: {given}", r"SPACE: /[ \t\r\n]{1,16}/"])
 
 
 def _quoted(text: str) -> str:

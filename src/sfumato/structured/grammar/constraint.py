@@ -16,9 +16,12 @@ from torch import Tensor
 from sfumato.errors import OptionError
 from sfumato.structured.grammar import cost, trial
 from sfumato.structured.grammar.digits import Tail
-from sfumato.structured.grammar.gate import Gate
+from sfumato.structured.grammar.form import Form, read_form
+from sfumato.structured.grammar.gate import Allowance, Gate
+from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
-from sfumato.structured.grammar.schema import MAX_BYTES, Schema, tightened
+from sfumato.structured.grammar.schema import MAX_BYTES
+from sfumato.structured.grammar.values import PUNCTUATION, Values
 from sfumato.text import Tokenizer
 from sfumato.text.tokenizer import check_unicode
 
@@ -27,7 +30,7 @@ _SHOWN = 10
 _FENCED = r"""
 start: SPACE? (value | OPEN value SPACE? "```") SPACE?
 OPEN: /```(json)?\r?\n/
-SPACE: /[ \t\r\n]{1,4}/
+SPACE: /[ \t\r\n]{1,16}/
 """
 
 
@@ -61,12 +64,13 @@ class Constraint:
     vocabulary: Vocabulary
     matcher: Matcher
     name: str
+    form: Form | None = None  # of JSON
     written: Sequence[int] = ()  # the last few tokens
     tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
 
     @property
     def is_json(self) -> bool:
-        return self.name == "schema"
+        return self.form is not None
 
     @property
     def complete(self) -> bool:
@@ -114,9 +118,14 @@ class Constraint:
         return self.tail.after(self.vocabulary.tokenizer.decode_bytes(tokens) if self.is_json else b"")
 
 
-def of_schema(vocabulary: Vocabulary, schema: Schema) -> Constraint:
-    lark = f"{_FENCED}value: %json {json.dumps(tightened(schema, 'schema'))}"
-    constraint = _constraint(vocabulary, lark, cost.of_schema(schema), "schema")
+def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
+    """`schema` is a JSON Schema or a type."""
+    form = read_form(schema)
+    lark = Lark("schema")
+    values = Values(lark, form.document)
+    text, form = f"{_FENCED}value: {values.start}{PUNCTUATION}\n{lark}", replace(form, exact=values.exact)
+    matcher = vocabulary.gate.matcher(text, lark.cost, "schema", Allowance(lark.clock.left()))
+    constraint = Constraint(vocabulary, matcher, "schema", form)
     probe = constraint.copy()  # a fence can always be written, so look at what may follow one
     probe.take(vocabulary.tokenizer.encode("```\n"))
     probe.matcher.mask()

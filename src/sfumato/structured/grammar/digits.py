@@ -6,8 +6,8 @@ from typing import NamedTuple
 _BODY = rb'"(?:[^"\\]++|\\.)*+'
 _STRING = re.compile(_BODY + b'"', re.DOTALL)
 _CLOSED = re.compile(rb'((?:[^"]++|' + _BODY + rb'")*+)(?:(' + _BODY + rb")(\\?))?", re.DOTALL)
-_RUNAWAY = re.compile(rb"[0-9]{25}|[0-9][eE][-+]?[0-9]{3}")
-_LONGEST_RUNAWAY = 25
+_RUNAWAY = re.compile(rb"[0-9.]{41}|[0-9][eE][-+]?(?:[3-9][0-9]{2}|2[6-9][0-9]|[0-9]{4})")
+_LONGEST_RUNAWAY = 41
 
 
 class Tail(NamedTuple):

@@ -24,10 +24,7 @@ _WORN_AFTER = 1.0  # seconds of matching
 _TOO_COMPLEX = "it is too complex"
 _REWORDED = {  # so that each error names the keyword at fault
     r"^at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>": "",
-    r"Unimplemented keys": "unsupported keywords",
     r"^(invalid regex .*)?regex parse error:(.* error:)?": "its pattern cannot be read:",
-    r"oneOf constraints.*": "oneOf needs options that cannot both match; use anyOf",
-    r"^Pointer": "$ref",
     r"Failed to generate regex for (\w+) range": r"minimum or maximum is too large for a \1",
     r"NoExtension\w*": "nothing matches it",
     r"(lexer (error|precomputation)|fuel exhausted|initial lexer|Unable to determine if regex).*": (

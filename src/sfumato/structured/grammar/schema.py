@@ -1,54 +1,102 @@
-"""From a user's JSON Schema to the one that is compiled. Whatever passes the second passes the first.
-
-llguidance refuses the keywords that it lacks. This closes the gaps between what it allows and what a validator does.
-"""
+"""Reads a user's JSON Schema: its wrapper, its limits, its references, and whether each keyword is well formed."""
 
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 from urllib.parse import unquote
 
 from sfumato.errors import OptionError
+from sfumato.structured.grammar.formats import pattern_of_format
 from sfumato.text.fields import MAX_DEPTH, child, plain
 
 Schema = dict[str, Any]
+Node = Schema | bool  # any part of one
 MAX_BYTES = 1 << 18
 MAX_COUNT = 100_000  # for a bound on the length of a string, an array or an object
 MAX_REFERENCES = 100  # to follow, on the shortest way to any part of a schema
-_COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")]
+TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")]
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples", "example")
-COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
-_OPENERS = {"additionalProperties", "patternProperties", "minProperties"}
-# The model's own line breaks and indents: forcing compact JSON makes it stretch values to fill the gaps.
-_WHITESPACE = r"[ \t]{1,8}|[ \t]?(\r?\n){1,2}[ \t]{0,100}"
-# llguidance's own dates include 29 February of any year, and its times a 60th second.
-_LEAP = "(0[48]|[2468][048]|[13579][26])"
-_DAYS = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_DATE = f"(([1-9][0-9]{{3}}|0[1-9][0-9]{{2}})-({_DAYS})|([0-9]{{2}}{_LEAP}|{_LEAP}00)-02-29)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[-+]{_CLOCK})"
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "definitions"}
+_UNSUPPORTED = {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+_CONDITIONS = ("not", "if", "then", "else")
+_HOLD_ONE = ("items", "additionalItems", "contains", "additionalProperties", "propertyNames", *_CONDITIONS)
+_HOLD_LIST = ("prefixItems", "allOf", "anyOf", "oneOf")
+_HOLD_MAP = ("properties", "patternProperties", "dependentSchemas", "dependentRequired", "dependencies")
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _are_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+_KEYWORDS: dict[str, tuple[str, Callable[[Any], bool]]] = {  # those that constrain, and what each must be
+    "type": (f"one of {', '.join(TYPES)}", lambda value: all(name in TYPES for name in as_list(value))),
+    "const": ("a value", lambda value: True),
+    "required": ("a list of names", _are_names),
+    "uniqueItems": ("true or false", lambda value: isinstance(value, bool)),
+    "multipleOf": ("a number above 0", lambda value: is_number(value) and value > 0),
+    **dict.fromkeys(("minimum", "maximum"), ("a number", is_number)),
+    **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), ("a number", lambda one: isinstance(one, int | float))),
+    **dict.fromkeys(("pattern", "format", "$ref"), ("a string", lambda value: isinstance(value, str))),
+    **dict.fromkeys(_COUNTS, ("a count", lambda value: is_number(value) and value >= 0 and value % 1 == 0)),
+    **dict.fromkeys(_HOLD_ONE, ("a schema", lambda value: isinstance(value, dict | bool))),
+    "items": ("a schema", lambda value: isinstance(value, dict | bool | list)),
+    **dict.fromkeys(("enum", *_HOLD_LIST), ("a list", lambda value: isinstance(value, list))),
+    **dict.fromkeys(_HOLD_MAP, ("an object", lambda value: isinstance(value, dict))),
+}
 
 
 def read_schema(schema: Any, where: str = "schema") -> Schema:
-    """A mapping, its JSON text, or a pydantic class."""
+    """A mapping or its JSON text, bare or in OpenAI's wrappers."""
     try:
-        if hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
-        elif isinstance(schema, str):
-            schema = json.loads(schema)
-    except Exception as error:  # pydantic's errors cannot be named without importing it
-        raise OptionError(f"{where} cannot be read: {error!s:.200}".splitlines()[0]) from None
-    schema = {} if schema is True else plain(schema, where)
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{where} cannot be read: {error!s:.200}") from None
+    schema = _unwrapped(plain(schema, where))
+    schema = {} if schema is True else schema
     if not isinstance(schema, dict):
-        raise OptionError(f"{where} must be a JSON Schema object or a pydantic class, not {schema!r:.40}")
-    if (size := len(json.dumps(schema))) > MAX_BYTES:
+        raise OptionError(f"{where} must be a JSON Schema object or a type, not {schema!r:.40}")
+    try:
+        size = len(json.dumps(schema, allow_nan=False))
+    except ValueError:
+        raise OptionError(f"{where} holds NaN or infinity, which JSON does not have") from None
+    if size > MAX_BYTES:
         largest = max(schema, key=lambda key: len(json.dumps(schema[key])))
         raise OptionError(f"{where} has {size:,} bytes, most of them in {largest!r:.40}; the limit is {MAX_BYTES:,}")
+    strange = [key for key in schema if key not in _ANNOTATIONS and not key.startswith(("$", "x-", "content"))]
+    if strange and not constraints(schema) and strange != ["format"]:
+        raise OptionError(f"{where} constrains nothing: {strange[0]!r:.40} is no keyword. Is it an example of a value?")
     _check_references(schema, where)
+    return schema
+
+
+def constraints(node: Schema) -> Schema:
+    """Without its annotations. A format that is not known is only a label."""
+    own = {key: value for key, value in node.items() if key != "format" and (key in _KEYWORDS or key in _UNSUPPORTED)}
+    return own | {"format": pattern} if (pattern := pattern_of_format(node)) else own
+
+
+def is_leaf(node: Schema) -> bool:
+    return node.keys().isdisjoint(_HOLD_ONE + _HOLD_LIST + _HOLD_MAP)
+
+
+def _unwrapped(schema: Any) -> Any:
+    while isinstance(schema, dict):
+        inner = schema.get("json_schema", schema.get("schema"))
+        if not isinstance(inner, dict | bool) or (schema.get("type") != "json_schema" and constraints(schema)):
+            break
+        schema = inner
     return schema
 
 
@@ -88,76 +136,81 @@ def _target(node: Any, reference: object) -> object:
     return node
 
 
-def tightened(schema: Schema, where: str, as_arguments: bool = False) -> Schema:
-    """`as_arguments` is for a tool call, whose keys the model writes bare and in alphabetical order."""
-    schema = json.loads(json.dumps(schema))
-    found = list(nodes(schema, where))
-    # Where schemas are merged, a key that one does not list may be another's.
-    merged = any(len(listed(node, "allOf")) > 1 or (COMBINERS & node.keys() and _shapes(node)) for node, _ in found)
-    for node, path in found:
-        _refuse_what_is_unsure(node, path)
-        _tighten(node, close=not merged)
-        if as_arguments and isinstance(properties := node.get("properties"), dict):
-            for name in [*properties, *listed(node, "required")]:
-                if not re.fullmatch(r"""(?!\s)[^:=,{}"'\\\x00-\x1f\x7f]+(?<!\s)""", str(name)):
-                    raise OptionError(f"{path}.properties: a tool call cannot spell the name {name!r:.40}")
-            node["properties"] = dict(sorted(properties.items(), key=lambda field: field[0].lower()))
-    return schema | {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+class Document:
+    """A schema in which every part that can be reached is well formed, and every `$ref` leads somewhere."""
+
+    def __init__(self, root: Schema, where: str) -> None:
+        self.root, self.where = root, where
+        self.targets: dict[str, Node] = {}  # of each `$ref`
+        self.nodes: list[Schema] = []
+        anchors, seen = dict(_anchors(root)) | {"#": root}, set()
+        unread: list[tuple[Any, str]] = [(root, where)]
+        while unread:
+            node, path = unread.pop()
+            if not isinstance(node, dict | bool):
+                raise OptionError(f"{path} must be a schema, not {node!r:.40}")
+            if isinstance(node, bool) or id(node) in seen:
+                continue
+            seen.add(id(node))
+            self.nodes.append(node)
+            _check_keywords(node, path)
+            unread += _parts(node, path)
+            if (reference := node.get("$ref")) is not None:
+                if (target := anchors.get(reference, _target(root, reference))) is None:
+                    raise OptionError(f"{path}.$ref must point within the schema, not to {reference!r:.60}")
+                unread.append((target, f"{where}[{reference[:60]!r}]"))
+                self.targets[reference] = unread[-1][0]
 
 
-def nodes(node: object, path: str) -> Iterator[tuple[Schema, str]]:
-    """Unknown keys are entered too, since a `$ref` may point anywhere."""
-    if isinstance(node, list):
-        for index, item in enumerate(node):
-            yield from nodes(item, f"{path}[{index}]")
-    elif isinstance(node, dict):
-        yield node, path
-        for key, value in node.items():
-            if key in _MAPS and isinstance(value, dict):
-                for name, member in value.items():
-                    yield from nodes(member, child(child(path, key), name))
-            elif key not in _DATA:
-                yield from nodes(value, child(path, key))
+def _anchors(root: Schema) -> Iterator[tuple[str, Schema]]:
+    unread: list[Any] = [root]
+    while unread:
+        if isinstance(node := unread.pop(), dict):
+            if isinstance(name := node.get("$anchor"), str):
+                yield f"#{name}", node
+            unread += node.values()
+        elif isinstance(node, list):
+            unread += node
 
 
-def _refuse_what_is_unsure(node: Schema, path: str) -> None:
-    for key in _COUNTS:
-        if _is_number(count := node.get(key)) and count > MAX_COUNT:
-            raise OptionError(f"{path}.{key} is {count:,}; the limit is {MAX_COUNT:,}")
-    if _is_number(step := node.get("multipleOf")) and step * 1024 % 1:
-        raise OptionError(f"{path}.multipleOf cannot be {step}: validators round, and would reject some multiples")
-    if _is_number(least := node.get("minProperties")) and least > max(1, len(listed(node, "required"))):
-        raise OptionError(f"{path}.minProperties is not supported above 1, since a key may be written twice")
-    if isinstance(target := node.get("$ref"), str) and not target.startswith("#"):
-        raise OptionError(f"{path}.$ref must point within the schema, not to {target!r:.60}")
+def _check_keywords(node: Schema, path: str) -> None:
+    for key, value in node.items():
+        if key in _UNSUPPORTED:
+            raise OptionError(f"{path}.{key} is not supported")
+        if key in _KEYWORDS and not _KEYWORDS[key][1](value):
+            raise OptionError(f"{path}.{key} must be {_KEYWORDS[key][0]}, not {value!r:.40}")
+        if key in _COUNTS and value > MAX_COUNT:
+            raise OptionError(f"{path}.{key} is {value!r:.40}; the limit is {MAX_COUNT:,}")
 
 
-def _tighten(node: Schema, close: bool) -> None:
-    if node.get("uniqueItems") is False:
-        del node["uniqueItems"]
-    if isinstance(name := node.get("format"), str) and name in _FORMATS:
-        del node["format"]
-        node["allOf"] = [*listed(node, "allOf"), {"pattern": f"^{_FORMATS[name]}$"}]
-    if node.get("type") != "integer":
-        # 0.99999999999999999 is below 1 as text, and 1 once it is read.
-        for key, inward, tighter in (("Minimum", 1, max), ("Maximum", -1, min)):
-            if _is_number(bound := node.get(f"exclusive{key}")) and abs(bound) < 1e12:
-                places, other = 12 - int(math.log10(max(1, abs(bound)))), node.get(key.lower())
-                inside = round(node.pop(f"exclusive{key}") + inward * 10**-places, places)
-                node[key.lower()] = tighter(inside, other) if _is_number(other) else inside
-    fields = node.get("properties")
-    if close and fields and isinstance(fields, dict) and not _OPENERS & node.keys():
-        node["properties"] = fields | {name: {} for name in map(str, listed(node, "required")) if name not in fields}
-        node["additionalProperties"] = False
+def _parts(node: Schema, path: str) -> Iterator[tuple[Any, str]]:
+    for key, value in node.items():
+        if key in _HOLD_MAP:
+            members = (one for one in value.items() if not (key.startswith("depend") and _are_names(one[1])))
+            yield from ((member, child(f"{path}.{key}", name)) for name, member in members)
+        elif key in _HOLD_LIST or (key == "items" and isinstance(value, list)):
+            yield from ((member, f"{path}.{key}[{index}]") for index, member in enumerate(value))
+        elif key in _HOLD_ONE:
+            yield value, f"{path}.{key}"
 
 
-def _shapes(node: Schema) -> bool:
-    return "properties" in node or "required" in node or len(COMBINERS & node.keys()) > 1
+def item_schemas(node: Schema) -> tuple[list[Node], Node]:
+    """For an array's first items, and for the rest. Before 2020, a list in `items` stood for `prefixItems`."""
+    if isinstance(items := node.get("items", True), list):
+        return items, node.get("additionalItems", True)
+    return node.get("prefixItems", []), items
 
 
-def listed(node: Schema, key: str) -> list[Any]:
-    return node[key] if isinstance(node.get(key), list) else []
+def bounds(node: Schema, end: str) -> Iterator[tuple[float, bool]]:
+    """Each "minimum" or each "maximum", and whether it is exclusive. OpenAPI 3.0 says that with a flag."""
+    exclusive = node.get(f"exclusive{end.title()}")
+    if end in node:
+        yield node[end], exclusive is True
+    if is_number(exclusive):
+        yield exclusive, True
 
 
-def _is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def count_range(nodes: list[Schema], what: str) -> tuple[int, float]:
+    """What all of them allow of "Length", "Items", "Properties" or "Contains"."""
+    least = max((int(node.get(f"min{what}", 0)) for node in nodes), default=0)
+    return least, min((int(node[f"max{what}"]) for node in nodes if f"max{what}" in node), default=math.inf)
