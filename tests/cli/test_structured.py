@@ -52,6 +52,28 @@ def test_a_named_tool_is_enforced(invoke, script, saved):
     assert [(call["name"], call["arguments"]) for call in reply["tool_calls"]] == [("go", {"cité": "Porto"})]
 
 
+@pytest.mark.parametrize(
+    "wrapped",
+    [{"name": "go", "schema": SCHEMA}, {"type": "json_schema", "json_schema": {"name": "go", "schema": SCHEMA}}],
+)
+def test_a_schema_in_openais_wrapper_is_enforced(invoke, script, saved, wrapped):
+    script('{"cité": "Pxrto"}')
+    assert json.loads(invoke("run", "Hi", "--schema", saved(wrapped)).out) == {"cité": "Porto"}
+
+
+def test_the_status_says_whether_the_promised_form_was_met(invoke, script, saved):
+    script('{"cité": "Porto"}')
+    for flags in (["--schema", saved(SCHEMA)], ["--regex", ".{9,}"], ["--choices", "north,south"]):
+        assert invoke("run", "Hi", *flags).status == invoke("chat", *flags, stdin=b"a\n").status == 0
+        flags += ["--max-tokens", 3]
+        assert invoke("run", "Hi", *flags).status == invoke("run", "Hi", *flags, "--json").status == 1
+        assert invoke("chat", *flags, stdin=b"a\n").status == 1
+    assert invoke("run", "Hi", "--max-tokens", 3).status == 0
+    assert invoke("run", "Hi", "--tools", saved([TOOL]), "--tool-choice", "go", "--max-tokens", 3).status == 1
+    result = invoke("run", "Hi", "--schema", saved(SCHEMA | {"not": {"required": ["cité"]}}))
+    assert result.status == 1 and "does not fit its schema" in result.err
+
+
 def test_pins(invoke, script):
     script("one two three")
     assert invoke("run", "Hi", "--pin", "0=a=b", "--pin", "8=\n").out == "a=b two \nhree\n"
@@ -96,6 +118,7 @@ def test_notes_go_to_stderr_but_not_one_that_steps_asked_for(invoke, script):
         ("--schema", '{\n "a": 1,\n "b" 2\n}', ", line 3, column 6: not valid JSON: expecting ':' delimiter"),
         ("--tools", '["a', ", line 1, column 2: not valid JSON: unterminated string"),
         ("--schema", "\n", " is empty"),
+        ("--schema", '{"reader": "Ada", "days": 7}', ": schema constrains nothing: 'reader'"),
         ("--schema", "null", ": the schema must be an object"),
         ("--schema", '{"type": "string", "type": "null"}', ": an object has the key 'type' twice"),
         ("--schema", '{"maximum": NaN}', ": NaN is not a JSON number"),

@@ -6,6 +6,7 @@ SFUMATO_TEST_SCHEMAS=1000 runs the full set.
 import json
 import os
 import re
+from fractions import Fraction
 from typing import Literal
 
 import jsonschema
@@ -115,13 +116,13 @@ def test_a_stable_error_is_mended_pinned_and_denoised_around():
     assert events[2].input_ids[:8] == last.reply.token_ids[:8] != events[1].token_ids[:8]
 
 
-@pytest.mark.parametrize("digits", ["9" * 60, "0." + "9" * 60, "1e" + "9" * 60, "0." + "0" * 60])
-@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}])
+@pytest.mark.parametrize("digits", ["9" * 120, "0." + "9" * 120, "1e" + "9" * 120, "0." + "0" * 120], ids=range(4))
+@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, {"multipleOf": 3}])
 def test_a_number_that_would_never_end_is_ended_and_still_fits_as_a_float(digits, bounds):
     schema = {"type": "array", "items": {"type": "number", **bounds}, "minItems": 1, "maxItems": 1}
     reply = scripted_llm(f"[{digits}]").generate("Hi", schema=schema, seed=0)
-    validate(value := json.loads(reply.text), schema)
-    assert len(reply.text) < 60 and abs(value[0]) < float("inf")
+    validate(value := json.loads(reply.text, parse_float=Fraction if "multipleOf" in bounds else float), schema)
+    assert len(reply.text) < 90 and abs(value[0]) < float("inf")
 
 
 def deep(levels):

@@ -38,6 +38,30 @@ def test_a_required_call_comes_although_the_model_prefers_prose(mode, opening, c
     )
 
 
+@pytest.mark.parametrize("nested", [True, False])
+def test_only_allowed_tools_are_called(mode, nested):
+    def among(how, names):
+        allowed = {"mode": how, "tools": [{"type": "function", "function": {"name": name}} for name in names]}
+        choice = {"type": "allowed_tools"} | ({"allowed_tools": allowed} if nested else allowed)
+        return {"tools": [tool(name) for name in "fgh"], "tool_choice": choice}
+
+    assert ask(PROSE, mode, **among("auto", "gh")).text == PROSE
+    assert ask(call("h{n:7}"), mode, **among("auto", "gh")).tool_calls[0].arguments == {"n": 7}
+    assert ask(call("f{n:1}"), mode, **among("auto", "g")).tool_calls[0].name == "g"
+    assert ask(PROSE, mode, **among("required", "h")).tool_calls[0].name == "h"
+    assert ask(call("f{n:1}"), mode, **among("auto", "")).tool_calls == []
+    for wrong in (among("auto", "x"), among("required", ""), among("often", "f")):
+        with pytest.raises(sfumato.OptionError, match="tool_choice"):
+            ask(PROSE, mode, **wrong)
+
+
+@pytest.mark.parametrize("form", [{"schema": {"type": "string"}}, {"regex": ".+"}, {"choices": ['"a;b"']}])
+def test_a_stop_string_does_not_cut_a_constrained_answer(mode, form):
+    reply = ask('"a;b"', mode, stop=";", **form)
+    assert (reply.text, reply.finish_reason, reply.stop_string) == ('"a;b"', "stop", None)
+    assert "stop was ignored" in reply.notes[0]
+
+
 def test_auto_leaves_the_model_alone_and_none_forbids_a_call(mode):
     assert ask(PROSE, mode, tools=[tool("f", strict=True)]).text == PROSE
     assert ask(call("f(n=7)"), mode, tools=[tool("f")]).tool_calls[0].arguments == {"n": 7}

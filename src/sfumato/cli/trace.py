@@ -23,8 +23,7 @@ def as_data(record: Any, llm: "LLM") -> dict[str, Any]:
     def token(token_id: int, logprob: float) -> dict[str, Any]:
         return {"token_id": token_id, "token": llm.detokenize([token_id]), "logprob": logprob}
 
-    fields = ((name, one) for name, one in vars(record).items() if name != "parsed")  # `text` is its JSON
-    data = {name: as_data(one, llm) if is_dataclass(one) else one for name, one in fields}
+    data = {name: as_data(one, llm) if is_dataclass(one) else one for name, one in vars(record).items()}
     if data.get("tool_calls"):
         data["tool_calls"] = [vars(call) for call in record.tool_calls]
     if data.get("logprobs"):

@@ -36,9 +36,9 @@ class Call:
     matcher: Matcher
     place: Place | None  # in Gemma's notation; None for JSON
     late: Mapping[str, Form]  # by name, the tools whose arguments are checked once they are complete
+    tail: Tail | None  # where the grammar does not end its numbers
     pieces: list[bytes] = field(default_factory=list)  # what each token came to
     written: bytes = b""  # the end of it
-    tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -59,7 +59,7 @@ class Call:
         self.place, data = fit
         self.matcher.take(data)
         self.pieces.append(data)
-        self.written, self.tail = (self.written + data)[-40:], self.tail.after(data)[0]
+        self.written, self.tail = (self.written + data)[-40:], self.tail and self.tail.after(data)[0]
         return True
 
     def choose(self, logits: Tensor, pick: Pick) -> int:
@@ -97,7 +97,7 @@ class Call:
                 place, data = translated[0], data + translated[1]
         if not data or not self.matcher.fits(data):
             return None
-        return None if careful and self.tail.after(data)[1] else (place, data)
+        return None if careful and self.tail and self.tail.after(data)[1] else (place, data)
 
 
 def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: Allowance | None = None) -> Call:
@@ -121,7 +121,8 @@ def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: All
         allowance.seconds -= lark.clock.spent
     start = " | ".join(map(" ".join, calls)) if key is None else _in_json(calls, keys <= MAX_KEYS)
     matcher = _gate().matcher(f"start: {start}{PUNCTUATION}\n{lark}", lark.cost, blamed, allowance)
-    return Call(chat_format, matcher, Place("name") if key is None else None, late)
+    tail = Tail() if lark.has_endless_numbers else None
+    return Call(chat_format, matcher, Place("name") if key is None else None, late, tail)
 
 
 def _in_gemma_notation(name: str) -> str:

@@ -65,8 +65,8 @@ class Constraint:
     matcher: Matcher
     name: str
     form: Form | None = None  # of JSON
+    tail: Tail | None = None  # where the grammar does not end its numbers
     written: Sequence[int] = ()  # the last few tokens
-    tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
 
     @property
     def is_json(self) -> bool:
@@ -114,8 +114,8 @@ class Constraint:
     def _runs_away(self, tokens: list[int]) -> bool:
         return self._after(tokens)[1]
 
-    def _after(self, tokens: list[int]) -> tuple[Tail, bool]:
-        return self.tail.after(self.vocabulary.tokenizer.decode_bytes(tokens) if self.is_json else b"")
+    def _after(self, tokens: list[int]) -> tuple[Tail | None, bool]:
+        return self.tail.after(self.vocabulary.tokenizer.decode_bytes(tokens)) if self.tail else (None, False)
 
 
 def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
@@ -125,7 +125,7 @@ def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
     values = Values(lark, form.document)
     text, form = f"{_FENCED}value: {values.start}{PUNCTUATION}\n{lark}", replace(form, exact=values.exact)
     matcher = vocabulary.gate.matcher(text, lark.cost, "schema", Allowance(lark.clock.left()))
-    constraint = Constraint(vocabulary, matcher, "schema", form)
+    constraint = Constraint(vocabulary, matcher, "schema", form, Tail() if lark.has_endless_numbers else None)
     probe = constraint.copy()  # a fence can always be written, so look at what may follow one
     probe.take(vocabulary.tokenizer.encode("```\n"))
     probe.matcher.mask()

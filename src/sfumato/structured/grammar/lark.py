@@ -30,6 +30,7 @@ class Lark:
         self.clock = Clock(seconds, refusal(name, f"it takes over {MAX_SECONDS:g} s to compile"))
         self.lines: list[str] = []
         self.extra_cost = 0.0  # beyond what its length says
+        self.has_endless_numbers = False  # llguidance's own, which `digits.py` has to end
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
 

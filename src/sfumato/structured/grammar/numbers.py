@@ -12,11 +12,14 @@ from sfumato.structured.grammar.schema import Schema, bounds
 
 MAX_DIGITS = 100  # that are significant, in a bound
 _EXACT = 2**53  # a float holds every integer up to this
-_WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
-_NUMBER = f"-?{_WHOLE}{_FRACTION}([eE][-+]?[0-9]+)?"
+_LARGEST = 10**39  # that a bound may demand
+_FRACTION = r"(\.[0-9]+)?"
+# JSON lets a number go on for ever. These end, and stay finite as floats.
+_WHOLE, _PLACES = "(0|[1-9][0-9]{0,39})", r"(\.[0-9]{1,38})?"
+_POWER = r"\+?[01]?[0-9]?[0-9]|-(0?[1-9]|1?[1-9][0-9]|10[0-9])"
+_NUMBER = f"-?{_WHOLE}{_PLACES}([eE][-+]?[01]?[0-9]?[0-9])?"
 # With a fraction or an exponent an integer is read as a float, so it must be small enough to be one.
 _INTEGER = rf"{_WHOLE}|(0|[1-9][0-9]{{0,14}})\.0{{1,6}}|[1-9][eE]\+?(0?[0-9]|1[0-4])"
-_PLACES, _POWER = r"(\.[0-9]{1,38})?", r"\+?[01]?[0-9]?[0-9]|-(0?[1-9]|1?[1-9][0-9]|10[0-9])"
 _BOUNDED = f"{_WHOLE}{_PLACES}|[1-9]{_PLACES}[eE]({_POWER})"
 
 
@@ -64,7 +67,9 @@ def _inside(bound: float, exclusive: bool, inward: int, integer: bool) -> Decima
     """The inclusive bound. 0.99999999999999999 is below 1 as text, and 1 once it is read."""
     if len(f"{exact(bound):f}".strip("-0.")) > MAX_DIGITS or abs(bound) > sys.float_info.max:
         raise OptionError(f"a minimum or maximum must fit in a float, and in {MAX_DIGITS} significant digits")
-    if integer:
+    if bound * inward > _LARGEST:
+        raise OptionError(f"a minimum or maximum of {bound:.3g} cannot be met: numbers have at most 40 digits")
+    if integer or (isinstance(bound, int) and abs(bound) > _EXACT):
         turned = Fraction(bound) * inward
         return Decimal(inward * (math.floor(turned) + 1 if exclusive else math.ceil(turned)))
     if exclusive and abs(bound) < 1e308:
@@ -78,6 +83,7 @@ def _multiples(lark: Lark, step: Fraction, low: Decimal | None, high: Decimal | 
         raise OptionError("multipleOf cannot be enforced: it is too complex; keep it between 1e-9 and 4e9")
     if not (step <= 1000 and step * 100 % 1 == 0):
         lark.extra_cost = math.inf  # a divisor of many digits can send it into a loop that its own limits do not see
+    lark.has_endless_numbers = True
     schema = {"type": "integer" if integer else "number", "multipleOf": float(step)}
     for key, bound, inward in (("minimum", low, math.ceil), ("maximum", high, math.floor)):
         if bound is not None:

@@ -32,7 +32,7 @@ def in_any_order(lark: Lark, listed: list[Member], others: list[Member], least: 
     free = listed[len(noted) + len(counted) :] + others
     required, bits = sum(member.required for member in noted), f"[0:{len(noted)}]"
     member, after = lark.fresh("member"), lark.fresh("after")
-    ways = [f"{one.key} COLON {one.value} {after}::set_bit({at}) %if bit_clear({at})" for at, one in enumerate(noted)]
+    ways = [f"{_any_of(lark, [one])} {after}::set_bit({at}) %if bit_clear({at})" for at, one in enumerate(noted)]
     may_end, may_go_on = [f"is_ones([0:{required}])"] * bool(required), f"not(is_ones({bits}))"
     exact = len(noted) == len(listed) and least <= max(1, required) and most == inf
     if counted:
@@ -53,11 +53,13 @@ def in_any_order(lark: Lark, listed: list[Member], others: list[Member], least: 
     ending = f"%if and({may_end[0]}, {may_end[-1]})" if may_end else ""
     lark.lines.append(f"{member}::_: " + "\n | ".join(ways))
     lark.lines.append(f"{after}::_: {loop} END_BRACE {ending}\n | {loop} COMMA {member}::_ %if {may_go_on}")
-    return " | ".join(starts), exact
+    return lark.rule(" | ".join(starts)), exact  # llguidance panics if recursion enters a rule with bits directly
 
 
 def _any_of(lark: Lark, members: list[Member]) -> str:
+    """A key and its colon are one terminal, since the parser's time goes by their number."""
     keys = defaultdict(list)
     for member in members:
         keys[member.value].append(member.key)
-    return lark.rule(" | ".join(f"{lark.terminal(' | '.join(keys[value]))} COLON {value}" for value in keys))
+    ways = [" ".join([lark.terminal(f"({' | '.join(keys[value])}) COLON"), value]) for value in keys]
+    return ways[0] if len(ways) == 1 else lark.rule(" | ".join(ways))
