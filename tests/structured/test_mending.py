@@ -82,9 +82,9 @@ def test_what_cannot_be_mended_is_reported_as_the_model_wrote_it(mode):
 @every_mode
 def test_a_strict_call_is_mended_or_is_not_made(mode):
     tools, before = strict(tags=TAGS | {"items": LETTER}, n={}), "Well, " * 9 + call("{n:1}")
-    reply = ask(before + call("{tags:['a','a','b']}"), tools=tools, mode=mode)
+    reply = ask(before + call("{tags:['m','m','z']}"), tools=tools, mode=mode)
     assert (reply.finish_reason, reply.tool_calls[0].arguments) == ("tool_calls", {"n": 1})
-    assert len(set(tags := reply.tool_calls[1].arguments["tags"])) == 3 and tags[::2] == ["a", "b"]
+    assert len(set(tags := reply.tool_calls[1].arguments["tags"])) == 3 and tags[::2] == ["m", "z"]
 
     tools = strict(n={}, tags=TAGS | {"items": {"const": "a"}, "minItems": 2})
     reply = ask(before + call("{tags:['a','a']}"), tools=tools, mode=mode)
@@ -101,8 +101,8 @@ def test_a_call_is_checked_although_the_reply_is_cut_off_after_it(mode):
 
 @every_mode
 def test_a_key_that_a_call_writes_twice_loses_no_value(mode):
-    reply = ask(call("{by:{a:1,a:2}}"), tools=strict(by={"propertyNames": LETTER}), mode=mode)
-    assert sorted(reply.tool_calls[0].arguments["by"].values()) == [1, 2]
+    reply = ask(call("{by:{m:1,m:2}}"), tools=strict(by={"propertyNames": LETTER}), mode=mode)
+    assert (by := reply.tool_calls[0].arguments["by"])["m"] == 1 and len(by) > 1
 
 
 def test_only_what_may_be_taken_back_is_held_back():

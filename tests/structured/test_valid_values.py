@@ -4,6 +4,7 @@ import json
 import re
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from random import Random
 
 import jsonschema
@@ -90,8 +91,14 @@ def in_gemmas_notation(value, rng):
     return ids + closing
 
 
+@cache
+def prompt_with_tools(found):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    return found.prompt_ids([{"role": "user", "content": "Hi"}], False, tools)
+
+
 def passes(found, ids, answer=None, **options):
-    rules = STRUCTURES[found].plan(SamplingParams(**options)).rules([0], {}, True)
+    rules = STRUCTURES[found].plan(SamplingParams(**options)).rules(prompt_with_tools(found), {}, True)
     return rules.take([*ids, found.turn_end]) > len(ids) and not judge(rules, ids, answer).fault
 
 
@@ -122,7 +129,7 @@ def test_a_valid_call_is_untouched(arguments, seed, found):
         )
     ids = ids if found is LLAMA else [syntax.call_start, *ids, syntax.call_end]
     assert passes(found, ids, tools=tools, tool_choice=rng.choice(["auto", "required"]))
-    parser = found.parser([0], tools=tools)
+    parser = found.parser(prompt_with_tools(found), tools=tools)
     parser.feed(ids), parser.finish()
     assert [(call.name, call.arguments) for call in parser.tool_calls] == [("f", arguments)]
 

@@ -4,22 +4,20 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from sfumato.errors import OptionError
-from sfumato.structured.grammar import trial
 from sfumato.structured.grammar.constraint import Pick
 from sfumato.structured.grammar.digits import Tail
 from sfumato.structured.grammar.form import Form
-from sfumato.structured.grammar.gate import Allowance, Gate
+from sfumato.structured.grammar.gate import Allowance, gate_of_bytes
 from sfumato.structured.grammar.gemma_notation import Place, translate
 from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
 from sfumato.structured.grammar.schema import Document, Schema
-from sfumato.structured.grammar.strings import literal
+from sfumato.structured.grammar.strings import check_intersections, literal
 from sfumato.structured.grammar.values import MAX_KEYS, PUNCTUATION, Values
 from sfumato.text import ChatFormat
 from sfumato.text.fields import child
@@ -112,7 +110,9 @@ def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: All
         for names in sharing.values():
             document = Document(tools[names[0]] | {"type": "object"}, child("tools", names[0]))
             values = Values(lark, document, bare_keys=key is None)
-            spelled = (_quoted(_in_gemma_notation(name)) if key is None else f"/{literal(name)}/" for name in names)
+            spelled = (
+                _quoted(_in_gemma_notation(name)) if key is None else f"/{literal(lark, name)}/" for name in names
+            )
             calls.append((lark.terminal(" | ".join(spelled)), values.start))
             keys += values.keys + _ITEMS
             if not values.exact or values.may_repeat_keys:
@@ -120,7 +120,8 @@ def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: All
     finally:
         allowance.seconds -= lark.clock.spent
     start = " | ".join(map(" ".join, calls)) if key is None else _in_json(calls, keys <= MAX_KEYS)
-    matcher = _gate().matcher(f"start: {start}{PUNCTUATION}\n{lark}", lark.cost, blamed, allowance)
+    check_intersections(lark, allowance)
+    matcher = gate_of_bytes().matcher(f"start: {start}{PUNCTUATION}\n{lark}", lark.cost, blamed, allowance)
     tail = Tail() if lark.has_endless_numbers else None
     return Call(chat_format, matcher, Place("name") if key is None else None, late, tail)
 
@@ -144,9 +145,3 @@ def _in_json(calls: list[tuple[str, str]], name_may_be_last: bool) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-@cache
-def _gate() -> Gate:
-    """A grammar of bytes holds nothing of any model, so all share this."""
-    return Gate(trial.index_of_bytes())

@@ -21,6 +21,7 @@ from sfumato.structured.grammar.gate import Allowance, Gate
 from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
 from sfumato.structured.grammar.schema import MAX_BYTES
+from sfumato.structured.grammar.strings import check_intersections
 from sfumato.structured.grammar.values import PUNCTUATION, Values
 from sfumato.text import Tokenizer
 from sfumato.text.tokenizer import check_unicode
@@ -124,7 +125,8 @@ def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
     lark = Lark("schema")
     values = Values(lark, form.document)
     text, form = f"{_FENCED}value: {values.start}{PUNCTUATION}\n{lark}", replace(form, exact=values.exact)
-    matcher = vocabulary.gate.matcher(text, lark.cost, "schema", Allowance(lark.clock.left()))
+    check_intersections(lark, allowance := Allowance(lark.clock.left()))
+    matcher = vocabulary.gate.matcher(text, lark.cost, "schema", allowance)
     constraint = Constraint(vocabulary, matcher, "schema", form, Tail() if lark.has_endless_numbers else None)
     probe = constraint.copy()  # a fence can always be written, so look at what may follow one
     probe.take(vocabulary.tokenizer.encode("```\n"))

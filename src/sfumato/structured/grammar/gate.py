@@ -11,6 +11,7 @@ import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
+from functools import cache
 
 from llguidance import LLTokenizer
 
@@ -65,6 +66,12 @@ class Gate:
             return Compiled(start, at_choice, memory)
 
         return trial.in_thread(trial.STACK, build).result()
+
+
+@cache
+def gate_of_bytes() -> Gate:
+    """A grammar of bytes holds nothing of any model, so all share this."""
+    return Gate(trial.index_of_bytes())
 
 
 def _try(lark: str, name: str, allowance: Allowance) -> int:

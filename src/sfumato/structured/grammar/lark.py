@@ -28,6 +28,8 @@ class Lark:
     def __init__(self, name: str, seconds: float = MAX_SECONDS) -> None:
         """`name` is the option to blame."""
         self.clock = Clock(seconds, refusal(name, f"it takes over {MAX_SECONDS:g} s to compile"))
+        self.name = name
+        self.intersections: dict[str, str] = {}  # strings with several conditions, and a name for one of those
         self.lines: list[str] = []
         self.extra_cost = 0.0  # beyond what its length says
         self.has_endless_numbers = False  # llguidance's own, which `digits.py` has to end

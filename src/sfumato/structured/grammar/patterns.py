@@ -10,6 +10,7 @@ import regex
 
 from sfumato.errors import OptionError
 from sfumato.structured.grammar.lark import Clock
+from sfumato.structured.grammar.trial import MAX_SECONDS
 from sfumato.text.fields import MAX_DEPTH
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, with both ends
@@ -98,10 +99,12 @@ def _ranges(one: str, flags: str) -> Ranges:
     if len(one) == 1 and one != "." and "i" not in flags:
         return ((ord(one), ord(one)),)
     one = r"[^\n\r\u2028\u2029]" if one == "." and "s" not in flags else regex.escape(one) if one in "{}]" else one
-    runs = _compiled(f"(?{flags}:{one})+").finditer(
-        _characters(0x110000 if "u" in flags or _BEYOND_ASCII.search(one) else 128)
-    )
-    return tuple((run.start(), run.end() - 1) for run in runs)
+    characters = _characters(0x110000 if "u" in flags or _BEYOND_ASCII.search(one) else 128)
+    runs = _compiled(f"(?{flags}:{one})+").finditer(characters, timeout=MAX_SECONDS)
+    try:
+        return tuple((run.start(), run.end() - 1) for run in runs)
+    except TimeoutError:
+        raise _unreadable(one, "it is too complex") from None
 
 
 @cache

@@ -1,18 +1,22 @@
 """JSON's strings as terminals. A character may be spelled in any way, except that printable ASCII is not `\\u` escaped
 where the text is prescribed: no writer does that, and a key or a choice could then never be forced."""
 
+import re
 from functools import lru_cache
 from itertools import groupby
 from math import inf
 
 from sfumato.structured.grammar import patterns
+from sfumato.structured.grammar.gate import Allowance, gate_of_bytes
 from sfumato.structured.grammar.lark import Lark, repeated
+from sfumato.structured.grammar.matching import refusal
 from sfumato.structured.grammar.patterns import Part, Ranges
 
 _ALL: Ranges = ((0, 0x10FFFF),)
 _BARE: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _ESCAPED: Ranges = (*((code, code) for code in b"\"&'<>\\"), (0, 0x1F), (0x7F, 0xD7FF), (0xE000, 0xFFFF))  # & < >: Go's
 _SHORT = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
+_NOT_A_WORD = re.compile("[^A-Za-z0-9_ ]")
 _HEX = "[0-9a-fA-F]"
 _ANY = (
     rf'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
@@ -20,10 +24,27 @@ _ANY = (
 )
 
 
-def literal(text: str) -> str:
+def literal(lark: Lark, text: str) -> str:
     """A regular expression, with the quotation marks."""
-    spelled = (one if one.isascii() and one.isalnum() else _spellings(((ord(one), ord(one)),)) for one in text)
-    return f'"{"".join(spelled)}"'
+
+    def spelled(other: re.Match[str]) -> str:
+        lark.clock.left()
+        return _spellings(((ord(other[0]), ord(other[0])),))
+
+    return f'"{_NOT_A_WORD.sub(spelled, text)}"'
+
+
+def check_intersections(lark: Lark, allowance: Allowance) -> None:
+    """llguidance compiles one that nothing fits, and a reply would find out only on getting there."""
+    if lark.intersections:
+        start = " | ".join(f'"{at}:" {terminal}' for at, terminal in enumerate(lark.intersections))
+        text = "\n".join(
+            [f'start: "-" | {start}', 'COLON: ":"', *(line for line in lark.lines if line.startswith("T"))]
+        )
+        matcher = gate_of_bytes().matcher(text, lark.cost, lark.name, allowance)
+        for at, pattern in enumerate(lark.intersections.values()):
+            if not matcher.fits(f'{at}:"'.encode()):
+                raise refusal(lark.name, f"no string fits {pattern!r:.60} and the format, lengths or pattern beside it")
 
 
 def of_length(lark: Lark, least: int, most: float) -> str:

@@ -195,7 +195,7 @@ class Values:
                 items = [{"const": item} for item in value]
                 yield from self._array([{"prefixItems": items, "minItems": len(value), "maxItems": len(value)}])
             elif isinstance(value, str):
-                spellings.append(strings.literal(value))
+                spellings.append(strings.literal(self._lark, value))
             else:
                 spellings.append(numbers.literal(value) if is_number(value) else json.dumps(value))
         yield from _plain(self._lark.regex("|".join(spellings)) if spellings else None)
@@ -209,7 +209,10 @@ class Values:
         conditions = [*map(self._matching, own), *(strings.matching(self._lark, one)[0] for one in formats)]
         if least or most < inf or not conditions:
             conditions.append(strings.of_length(self._lark, least, most))
-        return self._lark.terminal(" & ".join(conditions))
+        terminal = self._lark.terminal(" & ".join(conditions))
+        if len(conditions) > 1:
+            self._lark.intersections[terminal] = next(filter(None, [*own, *(one.get("format") for one in flat)]), "")
+        return terminal
 
     def _matching(self, pattern: str) -> str:
         terminal, exact = strings.matching(self._lark, pattern)
@@ -258,7 +261,7 @@ class Values:
                 raise OptionError(f"{self._document.where}: a tool call cannot spell the name {name!r:.40}")
             schemas = [schema for node in flat for schema in self._validator.member_schemas(node, name)]
             value = self._rule(schemas if self._fits(name, naming) else [False])
-            listed.append(Member(self._lark.regex(strings.literal(name)), value, name in required))
+            listed.append(Member(self._lark.regex(strings.literal(self._lark, name)), value, name in required))
         others = list(self._other_members(flat, free, listed)) if free else []
         least, most = count_range(flat, "Properties")
 
@@ -269,7 +272,7 @@ class Values:
             self.may_repeat_keys |= bool(unknown)
             return rule
 
-        if max(least, len(required)) <= most:
+        if max(least, len(required)) <= most and (others or least <= len(listed)):
             yield _Option({member.value for member in listed if member.required}, write, len(listed))
 
     def _other_members(self, flat: list[Schema], free: list[str], listed: list[Member]) -> Iterator[Member]:
