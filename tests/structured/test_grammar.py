@@ -117,7 +117,7 @@ def test_a_stable_error_is_mended_pinned_and_denoised_around():
 
 
 @pytest.mark.parametrize("digits", ["9" * 120, "0." + "9" * 120, "1e" + "9" * 120, "0." + "0" * 120], ids=range(4))
-@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, {"multipleOf": 3}])
+@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, {"multipleOf": 0.5}])
 def test_a_number_that_would_never_end_is_ended_and_still_fits_as_a_float(digits, bounds):
     schema = {"type": "array", "items": {"type": "number", **bounds}, "minItems": 1, "maxItems": 1}
     reply = scripted_llm(f"[{digits}]").generate("Hi", schema=schema, seed=0)

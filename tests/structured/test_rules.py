@@ -87,6 +87,12 @@ def test_a_strict_call_is_mended(mode, wrong):
     assert made.name == "f" and made.arguments["n"] in (1, 2) and made.arguments.keys() <= {"n", "city"}
 
 
+def test_a_repair_adds_no_digits_to_a_number(mode):
+    assert ask("[7?]", mode, schema={"items": {"type": "number"}, "maxItems": 1}).parsed == [7]
+    tools = [tool("f", strict=True, parameters={"properties": {"n": {"type": "number"}}})]
+    assert ask(call("f{n:7?}"), mode, tools=tools).tool_calls[0].arguments == {"n": 7}
+
+
 def test_a_schema_that_cannot_be_enforced_is_refused_if_strict_and_reported_if_not(mode):
     odd = {"parameters": {"type": "object", "unevaluatedProperties": False}}
     with pytest.raises(sfumato.OptionError, match="unevaluatedProperties"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sfumato.errors import OptionError
 from sfumato.structured.grammar.constraint import Pick
-from sfumato.structured.grammar.digits import Tail
+from sfumato.structured.grammar.digits import IN_NUMBERS, Tail
 from sfumato.structured.grammar.form import Form
 from sfumato.structured.grammar.gate import Allowance, gate_of_bytes
 from sfumato.structured.grammar.gemma_notation import Place, translate
@@ -70,6 +70,8 @@ class Call:
             if not fitting:
                 raise OptionError(f"tools cannot be enforced: no token can follow {self.written!r}")
             useful = [one for one in fitting if self.tokenizer.piece(one).strip() and self._fit(one, careful=True)]
+            if self.written[-1:].isdigit() and self.matcher.fits(b"\n"):  # a number that may end gets no more digits
+                useful = [one for one in useful if not self.tokenizer.decode_bytes([one]).startswith(IN_NUMBERS)]
             allowed = torch.zeros(len(logits), dtype=torch.bool)
             allowed[useful or fitting] = True
             self.take(token := pick(allowed), careful=False)

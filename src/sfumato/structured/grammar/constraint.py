@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sfumato.errors import OptionError
 from sfumato.structured.grammar import cost, trial
-from sfumato.structured.grammar.digits import Tail
+from sfumato.structured.grammar.digits import IN_NUMBERS, Tail
 from sfumato.structured.grammar.form import Form, read_form
 from sfumato.structured.grammar.gate import Allowance, Gate
 from sfumato.structured.grammar.lark import Lark
@@ -46,6 +46,8 @@ class Vocabulary:
         self.blank = torch.tensor([piece.isspace() for piece in self.pieces])
         names = [f"<{index}>".encode() if index in special else piece for index, piece in enumerate(self.pieces)]
         bytes_ = {name[0]: index for index, name in enumerate(names) if len(name) == 1}
+        self.numeric = torch.tensor([piece.startswith(IN_NUMBERS) for piece in self.pieces])
+        self.newline = bytes_[ord("\n")]
         self.gate = Gate(trial.index(names, (~self.text).nonzero()[:, 0].tolist(), partial(_encode, tokenizer, bytes_)))
 
 
@@ -100,6 +102,8 @@ class Constraint:
             raise OptionError(f"{self.name} cannot be enforced: no token can follow {last!r}")
         # A model that may not write what it wants would otherwise pad with spaces, or with digits.
         useful = allowed & ~self.vocabulary.blank if self.is_json else allowed
+        if self._number_may_end(allowed):
+            useful &= ~self.vocabulary.numeric
         while useful.any() and (token := pick(useful)) not in stop_ids and self._runs_away([token]):
             useful[token] = False
         token = token if useful.any() else pick(allowed)
@@ -111,6 +115,11 @@ class Constraint:
     def forced(self) -> list[int]:
         """The tokens that must come next."""
         return self.matcher.forced_tokens()
+
+    def _number_may_end(self, allowed: Tensor) -> bool:
+        """No string holds a bare line break."""
+        last = self.vocabulary.tokenizer.decode_bytes(self.written[-1:])[-1:]
+        return self.is_json and last.isdigit() and bool(allowed[self.vocabulary.newline])
 
     def _runs_away(self, tokens: list[int]) -> bool:
         return self._after(tokens)[1]

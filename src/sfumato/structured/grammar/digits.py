@@ -8,6 +8,7 @@ _STRING = re.compile(_BODY + b'"', re.DOTALL)
 _CLOSED = re.compile(rb'((?:[^"]++|' + _BODY + rb'")*+)(?:(' + _BODY + rb")(\\?))?", re.DOTALL)
 _RUNAWAY = re.compile(rb"[0-9.]{41}|[0-9][eE][-+]?(?:[3-9][0-9]{2}|2[6-9][0-9]|[0-9]{4})")
 _LONGEST_RUNAWAY = 41
+IN_NUMBERS = tuple(bytes([byte]) for byte in b"0123456789.eE")
 
 
 class Tail(NamedTuple):
