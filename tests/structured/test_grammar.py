@@ -6,6 +6,7 @@ SFUMATO_TEST_SCHEMAS=1000 runs the full set.
 import json
 import os
 import re
+from fractions import Fraction
 from typing import Literal
 
 import jsonschema
@@ -115,13 +116,13 @@ def test_a_stable_error_is_mended_pinned_and_denoised_around():
     assert events[2].input_ids[:8] == last.reply.token_ids[:8] != events[1].token_ids[:8]
 
 
-@pytest.mark.parametrize("digits", ["9" * 60, "0." + "9" * 60, "1e" + "9" * 60, "0." + "0" * 60])
-@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}])
+@pytest.mark.parametrize("digits", ["9" * 120, "0." + "9" * 120, "1e" + "9" * 120, "0." + "0" * 120], ids=range(4))
+@pytest.mark.parametrize("bounds", [{}, {"exclusiveMinimum": 0, "exclusiveMaximum": 1}, {"multipleOf": 0.5}])
 def test_a_number_that_would_never_end_is_ended_and_still_fits_as_a_float(digits, bounds):
     schema = {"type": "array", "items": {"type": "number", **bounds}, "minItems": 1, "maxItems": 1}
     reply = scripted_llm(f"[{digits}]").generate("Hi", schema=schema, seed=0)
-    validate(value := json.loads(reply.text), schema)
-    assert len(reply.text) < 60 and abs(value[0]) < float("inf")
+    validate(value := json.loads(reply.text, parse_float=Fraction if "multipleOf" in bounds else float), schema)
+    assert len(reply.text) < 90 and abs(value[0]) < float("inf")
 
 
 def deep(levels):
@@ -132,20 +133,22 @@ def deep(levels):
     ("options", "named"),
     [
         *(({"schema": {"properties": {"a": inner}}}, named) for inner, named in [
-            ({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"not": {}}, "not"), ({"if": {}}, "if"),
-            ({"type": "string", "format": "colour"}, "format: colour"), ({"pattern": "(?=a)"}, "pattern"),
+            ({"unevaluatedProperties": False}, "unevaluatedProperties"), ({"pattern": "(a"}, "pattern"),
             ({"$ref": "#/nowhere"}, r"\$ref"), ({"$ref": "https://example.invalid/a"}, r"a\.\$ref"),
-            ({"maxItems": 10**9}, r"a\.maxItems"), ({"multipleOf": 0.1}, "multipleOf"), ({"minimum": 1e300}, "minimum"),
-            ({"minProperties": 2}, "minProperties"), ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
+            ({"maxItems": 10**9}, r"a\.maxItems"), ({"multipleOf": 0}, "multipleOf"), ({"minimum": 7**200}, "minimum"),
             (deep(120), "nested"), ({"enum": list(range(60_000))}, "properties"), ({"type": "text"}, "type"),
+            ({"format": "uuid", "maxLength": 9}, "no string fits 'uuid'"), ({"required": True}, "required"),
+            ("string", r"a must be a schema"),
         ]),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"$ref": "#"}}, "nothing matches"), ({"schema": {"const": float("nan")}}, "schema"),
-        ({"schema": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"schema": "{"}, "schema"), ({"schema": [1]}, "schema"), ({"schema": int}, "schema"),
+        ({"schema": {"reader": "Ada", "days": 7}}, "constrains nothing: 'reader'"),
+        ({"schema": {"title": "Moss", "format": "pdf", "days": 7}}, "constrains nothing"),
+        ({"schema": {"name": "loan", "schema": {"reader": "Ada"}}}, "constrains nothing: 'reader'"),
+        ({"schema": "{"}, "schema"), ({"schema": [1]}, "schema"), ({"schema": re.Scanner}, "schema"),
         ({"regex": "a("}, "regex"), ({"regex": r"(a)\1"}, "regex"), ({"regex": ""}, "regex"), ({"regex": 1}, "regex"),
         ({"choices": []}, "choices"), ({"choices": "ab"}, "choices"), ({"choices": ["\ud800"]}, "choices"),
-        ({"regex": "a", "choices": ["a"]}, "regex and choices"), ({"regex": "a", "stop": "b"}, "stop"),
+        ({"regex": "a", "choices": ["a"]}, "regex and choices"),
         ({"regex": "a", "pins": {0: "a"}}, "pins"),
     ],
 )  # fmt: skip

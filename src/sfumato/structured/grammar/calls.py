@@ -3,24 +3,27 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from sfumato.errors import OptionError
-from sfumato.structured.grammar import cost, trial
 from sfumato.structured.grammar.constraint import Pick
-from sfumato.structured.grammar.digits import Tail
-from sfumato.structured.grammar.gate import Allowance, Gate
+from sfumato.structured.grammar.digits import IN_NUMBERS, Tail
+from sfumato.structured.grammar.form import Form
+from sfumato.structured.grammar.gate import Allowance, gate_of_bytes
 from sfumato.structured.grammar.gemma_notation import Place, translate
+from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
-from sfumato.structured.grammar.schema import Schema, tightened
+from sfumato.structured.grammar.schema import Document, Schema
+from sfumato.structured.grammar.strings import check_intersections, literal
+from sfumato.structured.grammar.values import MAX_KEYS, PUNCTUATION, Values
 from sfumato.text import ChatFormat
 from sfumato.text.fields import child
 
 _CANDIDATES = 64
+_ITEMS = 8  # that the parser holds for an object, besides its keys
 
 
 @dataclass
@@ -30,8 +33,10 @@ class Call:
     chat_format: ChatFormat
     matcher: Matcher
     place: Place | None  # in Gemma's notation; None for JSON
+    late: Mapping[str, Form]  # by name, the tools whose arguments are checked once they are complete
+    tail: Tail | None  # where the grammar does not end its numbers
+    pieces: list[bytes] = field(default_factory=list)  # what each token came to
     written: bytes = b""  # the end of it
-    tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -41,7 +46,7 @@ class Call:
         self._ends = self.chat_format.stop_ids if syntax.call_end is None else {self._end}
 
     def copy(self) -> "Call":
-        return replace(self, matcher=self.matcher.copy())
+        return replace(self, matcher=self.matcher.copy(), pieces=list(self.pieces))
 
     def take(self, token: int, careful: bool = True) -> bool:
         if token in self._ends:
@@ -51,7 +56,8 @@ class Call:
             return False
         self.place, data = fit
         self.matcher.take(data)
-        self.written, self.tail = (self.written + data)[-40:], self.tail.after(data)[0]
+        self.pieces.append(data)
+        self.written, self.tail = (self.written + data)[-40:], self.tail and self.tail.after(data)[0]
         return True
 
     def choose(self, logits: Tensor, pick: Pick) -> int:
@@ -64,6 +70,8 @@ class Call:
             if not fitting:
                 raise OptionError(f"tools cannot be enforced: no token can follow {self.written!r}")
             useful = [one for one in fitting if self.tokenizer.piece(one).strip() and self._fit(one, careful=True)]
+            if self.written[-1:].isdigit() and self.matcher.fits(b"\n"):  # a number that may end gets no more digits
+                useful = [one for one in useful if not self.tokenizer.decode_bytes([one]).startswith(IN_NUMBERS)]
             allowed = torch.zeros(len(logits), dtype=torch.bool)
             allowed[useful or fitting] = True
             self.take(token := pick(allowed), careful=False)
@@ -89,27 +97,35 @@ class Call:
                 place, data = translated[0], data + translated[1]
         if not data or not self.matcher.fits(data):
             return None
-        return None if careful and self.tail.after(data)[1] else (place, data)
+        return None if careful and self.tail and self.tail.after(data)[1] else (place, data)
 
 
 def call_to(chat_format: ChatFormat, tools: Mapping[str, Schema], allowance: Allowance | None = None) -> Call:
     """A call to any of `tools`, which maps each name to the schema of its arguments."""
-    key, rules, estimate = chat_format.syntax.arguments_key, ["SPACE: /[ \\t\\r\\n]{1,16}/"], 0.0
+    key, allowance = chat_format.syntax.arguments_key, allowance or Allowance()
+    blamed = child("tools", next(iter(tools))) if len(tools) == 1 else "tools"
     sharing: dict[str, list[str]] = {}  # the names of each schema, which is compiled once
     for name, schema in tools.items():
-        schema = schema | {"type": "object"}
-        arguments = json.dumps(tightened(schema, child("tools", name), as_arguments=key is None))
-        estimate += len(name) + 8 + (0 if arguments in sharing else cost.of_schema(schema))
-        sharing.setdefault(arguments, []).append(_in_gemma_notation(name) if key is None else _quoted(name))
-    between = "" if key is None else f"SPACE? {_spaced(',', _quoted(key), ':')}"
-    for index, (arguments, names) in enumerate(sharing.items()):
-        spelled = " | ".join(map(_quoted, names))
-        rules += [f"NAME{index}: {spelled}", f"call{index}: NAME{index} {between} of{index}"]
-        rules += [f"of{index}: %json {arguments}"]
-    calls = " | ".join(f"call{index}" for index in range(len(sharing)))
-    lark = "\n".join([f"start: {calls if key is None else _in_json(calls)}", *rules])
-    name = child("tools", next(iter(tools))) if len(tools) == 1 else "tools"
-    return Call(chat_format, _gate().matcher(lark, estimate, name, allowance), Place("name") if key is None else None)
+        sharing.setdefault(json.dumps(schema), []).append(name)
+    lark, calls, late, keys = Lark(blamed, allowance.seconds), list[tuple[str, str]](), dict[str, Form](), 0
+    try:
+        for names in sharing.values():
+            document = Document(tools[names[0]] | {"type": "object"}, child("tools", names[0]))
+            values = Values(lark, document, bare_keys=key is None)
+            spelled = (
+                _quoted(_in_gemma_notation(name)) if key is None else f"/{literal(lark, name)}/" for name in names
+            )
+            calls.append((lark.terminal(" | ".join(spelled)), values.start))
+            keys += values.keys + _ITEMS
+            if not values.exact or values.may_repeat_keys:
+                late |= dict.fromkeys(names, Form(document.root, document, exact=values.exact))
+    finally:
+        allowance.seconds -= lark.clock.spent
+    start = " | ".join(map(" ".join, calls)) if key is None else _in_json(calls, keys <= MAX_KEYS)
+    check_intersections(lark, allowance)
+    matcher = gate_of_bytes().matcher(f"start: {start}{PUNCTUATION}\n{lark}", lark.cost, blamed, allowance)
+    tail = Tail() if lark.has_endless_numbers else None
+    return Call(chat_format, matcher, Place("name") if key is None else None, late, tail)
 
 
 def _in_gemma_notation(name: str) -> str:
@@ -118,21 +134,16 @@ def _in_gemma_notation(name: str) -> str:
     return f"call:{name}"
 
 
-def _in_json(calls: str) -> str:
-    kind = _spaced('"type"', ":", '"function"', ",")  # Llama 3.2 often adds it
-    named = _spaced('"name"', ":")
-    return f"SPACE? {_spaced('{')} ({kind})? {named} ({calls}) SPACE? {_spaced('}')}"
-
-
-def _spaced(*lexemes: str) -> str:
-    return " ".join(f"{_quoted(lexeme)} SPACE?" for lexeme in lexemes)
+def _in_json(calls: list[tuple[str, str]], name_may_be_last: bool) -> str:
+    """Until the name has come, the arguments are followed in every tool's grammar at once."""
+    kind, named = r'"\"type\"" COLON "\"function\""', r'"\"name\"" COLON'  # Llama 3.2 often adds the type
+    given, between = '/"(arguments|parameters)"/ COLON', f"COMMA ({kind} COMMA)?"
+    orders = [f"{named} ({' | '.join(f'{name} between given {value}' for name, value in calls)})"]
+    if name_may_be_last:
+        orders.append(f"given ({' | '.join(f'{value} between {named} {name}' for name, value in calls)})")
+    whole = f"SPACE? BRACE ({kind} COMMA)? ({' | '.join(orders)}) (COMMA {kind})? END_BRACE SPACE?"
+    return "\n".join([whole, f"between: {between}", f"given: {given}", r"SPACE: /[ \t\r\n]{1,16}/"])
 
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-@cache
-def _gate() -> Gate:
-    """A grammar of bytes holds nothing of any model, so all share this."""
-    return Gate(trial.index_of_bytes())

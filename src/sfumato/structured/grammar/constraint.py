@@ -15,10 +15,14 @@ from torch import Tensor
 
 from sfumato.errors import OptionError
 from sfumato.structured.grammar import cost, trial
-from sfumato.structured.grammar.digits import Tail
-from sfumato.structured.grammar.gate import Gate
+from sfumato.structured.grammar.digits import IN_NUMBERS, Tail
+from sfumato.structured.grammar.form import Form, read_form
+from sfumato.structured.grammar.gate import Allowance, Gate
+from sfumato.structured.grammar.lark import Lark
 from sfumato.structured.grammar.matching import Matcher
-from sfumato.structured.grammar.schema import MAX_BYTES, Schema, tightened
+from sfumato.structured.grammar.schema import MAX_BYTES
+from sfumato.structured.grammar.strings import check_intersections
+from sfumato.structured.grammar.values import PUNCTUATION, Values
 from sfumato.text import Tokenizer
 from sfumato.text.tokenizer import check_unicode
 
@@ -27,7 +31,7 @@ _SHOWN = 10
 _FENCED = r"""
 start: SPACE? (value | OPEN value SPACE? "```") SPACE?
 OPEN: /```(json)?\r?\n/
-SPACE: /[ \t\r\n]{1,4}/
+SPACE: /[ \t\r\n]{1,16}/
 """
 
 
@@ -42,6 +46,8 @@ class Vocabulary:
         self.blank = torch.tensor([piece.isspace() for piece in self.pieces])
         names = [f"<{index}>".encode() if index in special else piece for index, piece in enumerate(self.pieces)]
         bytes_ = {name[0]: index for index, name in enumerate(names) if len(name) == 1}
+        self.numeric = torch.tensor([piece.startswith(IN_NUMBERS) for piece in self.pieces])
+        self.newline = bytes_[ord("\n")]
         self.gate = Gate(trial.index(names, (~self.text).nonzero()[:, 0].tolist(), partial(_encode, tokenizer, bytes_)))
 
 
@@ -61,12 +67,13 @@ class Constraint:
     vocabulary: Vocabulary
     matcher: Matcher
     name: str
+    form: Form | None = None  # of JSON
+    tail: Tail | None = None  # where the grammar does not end its numbers
     written: Sequence[int] = ()  # the last few tokens
-    tail: Tail = Tail()  # noqa: RUF009 (it is immutable)
 
     @property
     def is_json(self) -> bool:
-        return self.name == "schema"
+        return self.form is not None
 
     @property
     def complete(self) -> bool:
@@ -95,6 +102,8 @@ class Constraint:
             raise OptionError(f"{self.name} cannot be enforced: no token can follow {last!r}")
         # A model that may not write what it wants would otherwise pad with spaces, or with digits.
         useful = allowed & ~self.vocabulary.blank if self.is_json else allowed
+        if self._number_may_end(allowed):
+            useful &= ~self.vocabulary.numeric
         while useful.any() and (token := pick(useful)) not in stop_ids and self._runs_away([token]):
             useful[token] = False
         token = token if useful.any() else pick(allowed)
@@ -107,16 +116,27 @@ class Constraint:
         """The tokens that must come next."""
         return self.matcher.forced_tokens()
 
+    def _number_may_end(self, allowed: Tensor) -> bool:
+        """No string holds a bare line break."""
+        last = self.vocabulary.tokenizer.decode_bytes(self.written[-1:])[-1:]
+        return self.is_json and last.isdigit() and bool(allowed[self.vocabulary.newline])
+
     def _runs_away(self, tokens: list[int]) -> bool:
         return self._after(tokens)[1]
 
-    def _after(self, tokens: list[int]) -> tuple[Tail, bool]:
-        return self.tail.after(self.vocabulary.tokenizer.decode_bytes(tokens) if self.is_json else b"")
+    def _after(self, tokens: list[int]) -> tuple[Tail | None, bool]:
+        return self.tail.after(self.vocabulary.tokenizer.decode_bytes(tokens)) if self.tail else (None, False)
 
 
-def of_schema(vocabulary: Vocabulary, schema: Schema) -> Constraint:
-    lark = f"{_FENCED}value: %json {json.dumps(tightened(schema, 'schema'))}"
-    constraint = _constraint(vocabulary, lark, cost.of_schema(schema), "schema")
+def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
+    """`schema` is a JSON Schema or a type."""
+    form = read_form(schema)
+    lark = Lark("schema")
+    values = Values(lark, form.document)
+    text, form = f"{_FENCED}value: {values.start}{PUNCTUATION}\n{lark}", replace(form, exact=values.exact)
+    check_intersections(lark, allowance := Allowance(lark.clock.left()))
+    matcher = vocabulary.gate.matcher(text, lark.cost, "schema", allowance)
+    constraint = Constraint(vocabulary, matcher, "schema", form, Tail() if lark.has_endless_numbers else None)
     probe = constraint.copy()  # a fence can always be written, so look at what may follow one
     probe.take(vocabulary.tokenizer.encode("```\n"))
     probe.matcher.mask()
