@@ -55,6 +55,12 @@ def test_a_string_without_an_end_does_not_keep_the_reply_going(mode, canvas):
     assert (reply.text, reply.tool_calls, reply.finish_reason) == ('call:save{text:"Mo', [], "stop")
 
 
+def test_enforcement_leaves_the_markers_in_a_string():
+    text = "a}<tool_call|><|channel><|tool_call>b"
+    reply = replied(f"<|tool_call>call:save{{text:§{text}§}}<tool_call|>", tools=TOOLS, tool_choice="required")
+    assert ([call.arguments for call in reply.tool_calls], reply.repairs) == ([{"text": text}], 0)
+
+
 def test_a_string_holds_only_so_many_stop_ids():
     for extra in (0, 1):
         text = "a<turn|>" * (MAX_QUOTED_STOPS + extra)
@@ -73,6 +79,7 @@ LOOP = "The book is late. " * 1_500
 def test_a_loop_is_ended_and_nothing_is_deleted(opening):
     reply = replied(opening + LOOP, tools=TOOLS)
     assert reply.finish_reason == "length" and MIN_RUN <= len(reply.token_ids) <= MIN_RUN + 512
+    assert len(reply.notes) == 1 and "repeated itself" in reply.notes[0]
     assert LOOP[:MIN_RUN] in reply.text + reply.thought
 
 

@@ -250,3 +250,14 @@ def test_a_model_that_cannot_think_answers_and_says_so():
         body = kind.model_validate(fields)
         request = GenerationRequest(module.read(body).chat, body)
         assert request.task(processor) and request.ignored(processor) == [field]
+
+
+def test_a_stop_string_does_not_cut_json(serve):
+    whole = answer(serve('{"a": "User:"}'), stop=["User:"], response_format={"type": "json_object"})
+    assert whole["choices"][0]["text"] == '{"a": "User:"}' and "stop was ignored" in whole["sfumato"]["notes"][0]
+
+
+def test_a_tool_that_is_not_allowed_is_not_called(serve):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    [choice] = answer(serve("<|tool_call>call:lend{}<tool_call|>"), tools=TOOLS, tool_choice=allowed)["choices"]
+    assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == ["renew"]

@@ -85,7 +85,7 @@ class DecodeState:
             logprobs=done.logprobs,
             stop_string=done.parser.stop_string if done.parser else None,
             repairs=self.repairs,
-            notes=self.notes,
+            notes=[*self.notes, *done.notes],
         )
 
 

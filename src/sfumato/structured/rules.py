@@ -168,7 +168,8 @@ class Rules:
         if self.position in self.pins:
             return True
         if self.call:
-            return self.call.take(token)
+            is_data = token in self._special and token not in self.stop_ids and token != self.syntax.quote
+            return self.call.take_spelling(token) if is_data and self.parser.in_string else self.call.take(token)
         if self.due:
             expected = token == self.due[0]
             self.due = self.due[expected:]

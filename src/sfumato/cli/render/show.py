@@ -115,6 +115,8 @@ def _cut_off(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> str:
     if reply.finish_reason != "length":
         return ""
     tokens = reply.usage.completion_tokens
+    if tokens < min(keywords.get("max_tokens", llm.context), llm.context - reply.usage.prompt_tokens) and reply.notes:
+        return f"the reply was cut off after {_count(tokens, 'token')}"  # a note has said why
     limit = "--max-tokens" if tokens >= keywords.get("max_tokens", llm.context) else f"the context of {llm.context:,}"
     return f"the reply was cut off after {_count(tokens, 'token')} by {limit}"
 

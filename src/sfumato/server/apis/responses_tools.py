@@ -97,9 +97,7 @@ def allowing(tools: list[dict[str, Any]], names: set[str], mode: str) -> tuple[l
         raise OptionError(f"the mode of tool_choice must be 'auto' or 'required', not {mode!r:.40}")
     if unknown := names - {tool["function"]["name"] for tool in tools}:
         raise OptionError(f"tool_choice names {min(unknown)!r:.60}, which is not among the tools")
-    if not names and mode == "auto":
-        return tools, "none"
-    return [tool for tool in tools if tool["function"]["name"] in names], mode
+    return tools, {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": sorted(names)}}
 
 
 def has_grammar(custom: dict[str, Any]) -> bool:

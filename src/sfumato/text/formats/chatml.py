@@ -77,6 +77,7 @@ class ChatML(ChatFormat):
             thought_start=tokenizer.find(_THINK),
             thought_end=tokenizer.find(_THINK_END),
             thought_gap="\n\n",
+            thinks_by_default=self._has_switch,
             call_start=tokenizer.find(_CALL),
             call_end=tokenizer.find(_CALL_END),
             call_gap="\n" * self.has_tools,
