@@ -55,10 +55,15 @@ class Call:
         if not (fit := self._fit(token, careful)):
             return False
         self.place, data = fit
-        self.matcher.take(data)
-        self.pieces.append(data)
-        self.written, self.tail = (self.written + data)[-40:], self.tail and self.tail.after(data)[0]
+        self._write(data)
         return True
+
+    def take_spelling(self, token: int) -> bool:
+        """A control token in a string is data."""
+        data = json.dumps(self.tokenizer.piece(token), ensure_ascii=False)[1:-1].encode()
+        if fits := self.matcher.fits(data):
+            self._write(data)
+        return fits
 
     def choose(self, logits: Tensor, pick: Pick) -> int:
         """A grammar of bytes gives no mask over tokens, so the likeliest tokens are tried, and then every byte."""
@@ -83,6 +88,11 @@ class Call:
             return []
         name, brace, _ = self.matcher.forced_bytes().partition(b"{")
         return self.tokenizer.encode(name.decode(errors="ignore"))[: None if brace else -1]
+
+    def _write(self, data: bytes) -> None:
+        self.matcher.take(data)
+        self.pieces.append(data)
+        self.written, self.tail = (self.written + data)[-40:], self.tail and self.tail.after(data)[0]
 
     def _fit(self, token: int, careful: bool) -> tuple[Place | None, bytes] | None:
         place, data = self.place, b""
