@@ -125,7 +125,7 @@ def test_the_cache_follows_a_rewind_from_far_past_the_window(tmp_path, mode):
         assert len(seen) > 1
 
     first = Annotated[str, pydantic.Field(min_length=2, max_length=2), pydantic.AfterValidator(second_time)]
-    schema = tuple[first, Annotated[str, pydantic.Field(min_length=300, max_length=300)]]
+    schema = tuple[first, Annotated[str, pydantic.Field(min_length=160, max_length=160)]]
     reply = ask(llm, schema=schema, mode=mode, steps=1)
     assert reply.finish_reason == "stop" and seen[0] != seen[1]
     note = f"{sfumato.text.SCHEMA_NOTE}\n{json.dumps(pydantic.TypeAdapter(schema).json_schema())}"

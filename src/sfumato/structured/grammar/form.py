@@ -15,7 +15,7 @@ from sfumato.text.fields import child
 if TYPE_CHECKING:
     from sfumato.structured.grammar.classes import Class
 
-_SECONDS, _SECONDS_PER_BYTE = 0.5, 1e-5  # of processor time for one check: some fifty times the usual
+_SECONDS, _SECONDS_PER_BYTE = 0.5, 1e-5  # of processor time for one check: several times the usual
 _LEXEME = re.compile(rb'"(?:[^"\\]++|\\.)*+"|[-+.\w]++|[\[\]{},]', re.DOTALL)
 
 
