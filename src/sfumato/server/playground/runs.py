@@ -25,7 +25,8 @@ class Run(Body):
 
     task: Literal["write", "fill", "schema", "sudoku"]
     text: Annotated[str, Field(max_length=MAX_TEXT)]  # a prompt, a text with holes, or 81 cells
-    answer_schema: Any = Field(None, alias="schema")
+    # The page sends the text that was typed, since JavaScript would round its numbers.
+    answer_schema: Annotated[str, Field(max_length=MAX_TEXT)] | dict[str, Any] | None = Field(None, alias="schema")
     pin: bool = False  # a Sudoku's clues
     think: bool = False  # for writing
     mode: Mode | None = None

@@ -8,20 +8,30 @@ import { band } from "./recording.js";
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
 export class Board {
+  #clues = Array(81).fill("");
+  #chosen = -1;
+  #movedOn = false; // typing, and not the user, brought the cursor to its cell
+
   constructor(box, { inspector, onEdit, onError }) {
     Object.assign(this, { inspector, onEdit, onError });
     this.cells = Array.from({ length: 81 }, (_, index) => this.#newCell(box, index));
-    box.addEventListener("pointerleave", () => (inspector.textContent = ""));
+    box.addEventListener("pointerleave", () => inspector.hover(null));
     box.addEventListener("paste", (event) => this.#paste(event));
   }
 
   /** 81 strings, empty for a blank. */
   get clues() {
-    return this.cells.map((cell) => cell.input.value);
+    return this.#clues;
   }
 
   set clues(clues) {
+    this.#clues = clues;
     for (const [index, cell] of this.cells.entries()) cell.input.value = clues[index];
+  }
+
+  /** Leaves the cursor in the first cell. */
+  empty() {
+    this.#write(0, Array(81).fill(""), 0);
   }
 
   /** Draws a token, or none, in each cell, and counts what is wrong with the grid that they make. */
@@ -33,6 +43,8 @@ export class Board {
     for (const [index, cell] of this.cells.entries()) {
       paint(cell, clues[index], tokens[index], clashing[index], overwritten[index]);
     }
+    if (!tokens.length) this.#chosen = -1;
+    this.inspector.refresh();
     return {
       conflicts: clashing.filter(Boolean).length,
       overwritten: overwritten.filter(Boolean).length,
@@ -46,17 +58,25 @@ export class Board {
     const { input } = cell;
     cell.holder = box.appendChild(element("div", "cell", cell.guess, cell.was, input));
     Object.assign(input, { ariaLabel: place, inputMode: "numeric", autocomplete: "off", tabIndex: index ? -1 : 0 });
-    const inspect = () => (this.inspector.textContent = cell.token ? `${place}: ${describe(cell.token)}` : "");
-    input.addEventListener("pointerenter", inspect);
-    input.addEventListener("focus", () => {
+    const subject = () => cell.token && [cell.holder, `${place}: ${describe(cell.token)}`];
+    const choose = () => {
       for (const other of this.cells) other.input.tabIndex = other === cell ? 0 : -1; // the board is one stop for Tab
-      inspect();
+      this.#chosen = index;
+      this.#movedOn = false;
+      this.inspector.hold(subject);
+    };
+    input.addEventListener("pointerenter", (event) => event.pointerType !== "touch" && this.inspector.hover(subject));
+    input.addEventListener("pointerdown", () => {
+      // A phone's keyboard would cover the details and the slider, so over an answer it waits for a second tap.
+      input.inputMode = cell.token && index !== this.#chosen ? "none" : "numeric";
     });
-    input.addEventListener("input", (event) => {
-      const typed = event.data?.at(-1) ?? "";
-      const kept = /^[0. ]?$/.test(typed) ? "" : input.value.replace(/[^1-9]/g, "").slice(0, 1);
-      input.value = isDigit(typed) ? typed : kept;
-      this.onEdit();
+    input.addEventListener("blur", () => (input.inputMode = "numeric"));
+    for (const type of ["focus", "click"]) input.addEventListener(type, choose);
+    input.addEventListener("input", ({ data, inputType }) => {
+      const typed = readPuzzle((data ?? "").replace(/^ $/, "."));
+      input.value = this.#clues[index];
+      if (inputType?.startsWith("delete")) this.#write(index, [""], index);
+      else if (typed.length) this.#enter(index, typed);
     });
     input.addEventListener("keydown", (event) => this.#press(event, index));
     return cell;
@@ -67,18 +87,31 @@ export class Board {
       const [down, across] = MOVES[event.key];
       this.cells[9 * ((Math.floor(index / 9) + down + 9) % 9) + ((index + across + 9) % 9)].input.focus();
     } else if (event.key === "Backspace" || event.key === "Delete") {
-      this.cells[index].input.value = "";
-      this.onEdit();
+      // Backspace takes back what was just typed, even if the cursor has moved on to an example's clue.
+      const back = event.key === "Backspace" && index > 0 && (this.#movedOn || !this.#clues[index]);
+      this.#write(index - back, [""], index - back);
     } else return;
     event.preventDefault();
   }
 
   #paste(event) {
-    const cells = readPuzzle(event.clipboardData.getData("text"));
+    const index = this.cells.findIndex((cell) => cell.input === event.target);
     event.preventDefault();
-    if (cells.length === 1) event.target.value = cells[0];
-    else if (cells.length === 81) this.clues = cells;
-    else return this.onError(`A Sudoku has 81 cells, with 0 or . for a blank. The pasted text has ${cells.length}.`);
+    this.#enter(Math.max(0, index), readPuzzle(event.clipboardData.getData("text")));
+  }
+
+  /** A whole puzzle, or up to a row's worth of cells from the cursor on. */
+  #enter(index, cells) {
+    const next = index + cells.length;
+    if (cells.length === 81) this.#write(0, cells, index);
+    else if (cells.length && cells.length <= 9 && next <= 81) this.#write(index, cells, Math.min(next, 80));
+    else this.onError(`A Sudoku has 81 cells, with 0 or . for a blank. The pasted text has ${cells.length}.`);
+  }
+
+  #write(first, cells, cursor) {
+    this.clues = this.#clues.map((clue, index) => cells[index - first] ?? clue);
+    this.cells[cursor].input.focus();
+    this.#movedOn = cursor === first + cells.length;
     this.onEdit();
   }
 }

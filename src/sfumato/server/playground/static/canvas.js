@@ -27,11 +27,13 @@ export class CanvasView {
   constructor(box, inspector) {
     Object.assign(this, { box, inspector });
     Object.assign(box, { tabIndex: 0, role: "group", ariaLabel: "Canvas. Left and right arrows inspect its tokens." });
-    box.addEventListener("pointerover", ({ target }) => {
-      const position = this.#slots.findIndex((slot) => slot.chip.contains(target));
-      if (position >= 0) this.#choose(position);
+    const positionOf = ({ target }) => this.#slots.findIndex((slot) => slot.chip.contains(target));
+    box.addEventListener("pointerover", (event) => {
+      const position = positionOf(event);
+      if (position >= 0 && event.pointerType !== "touch") inspector.hover(this.#subject(position));
     });
-    for (const type of ["pointerleave", "blur"]) box.addEventListener(type, () => this.#choose(-1));
+    box.addEventListener("pointerleave", () => inspector.hover(null));
+    box.addEventListener("click", (event) => this.#choose(positionOf(event)));
     box.addEventListener("keydown", (event) => {
       const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
       if (!move) return;
@@ -51,8 +53,9 @@ export class CanvasView {
       if (slot.token !== token) paint(slot, token, { thought, beyond: end >= 0 && position > end });
       thought &&= !closesThought(token);
     }
+    if (!tokens.length) this.#chosen = -1;
     if (tokens.filter((token) => !token.final).length > ROOMY) this.box.classList.add("dense");
-    if (this.#chosen >= 0) this.#choose(Math.min(this.#chosen, tokens.length - 1));
+    this.inspector.refresh();
     this.#follow(tokens);
   }
 
@@ -64,11 +67,15 @@ export class CanvasView {
   }
 
   #choose(position) {
-    this.#slots[this.#chosen]?.chip.classList.remove("chosen");
     this.#chosen = position;
-    const slot = this.#slots[position];
-    slot?.chip.classList.add("chosen");
-    this.inspector.textContent = slot ? `Token ${position + 1}: ${describe(slot.token)}` : "";
+    this.inspector.hold(this.#subject(position));
+  }
+
+  #subject(position) {
+    return () => {
+      const slot = this.#slots[position];
+      return slot && [slot.chip, `Token ${position + 1}: ${describe(slot.token)}`];
+    };
   }
 
   /** Scrolls to the canvas's start, or without a canvas to the last token. Within a canvas, the user may scroll. */

@@ -4,19 +4,22 @@ export const HOLE = "<|hole|>";
 
 const PERSON = "Extract JSON: Ines Barlow, 34, lives in Porto.";
 
+// mini misses many puzzles with so few clues. These are ones that it solves, which benchmarks/playground.py measures.
 export const SUDOKUS = [
-  { name: "32 clues", clues: "800006400004000032015000980600700309250630718000020050073001200400500807000400000" },
-  { name: "36 clues", clues: "700100250350080009010002030400029000823000406000608372080900065009001020005076940" },
-  { name: "28 clues", clues: "017080000800000006000040387080403000000900005500670009073200900190700204004000000" },
-  { name: "Clear", clues: "0".repeat(81) },
+  { name: "32 clues", clues: "000007040305100080000030607400890500080704209000052000700008060248010700006005120" },
+  { name: "36 clues", clues: "000413927401070035300600000047021000165304200000700009093046000604500000800100706" },
+  { name: "28 clues", clues: "040090800600200017000100000200000005005001460090040080000000009300720000401680523" },
 ];
+
+// Write and Race also run this token by token, which takes many more clues.
+const EASY_SUDOKU = "831060057049058300652400981405080603307090210020630040070809004213745096084300725";
 
 export const PROMPTS = [
   { name: "Explain", real: true, prompt: "Explain in one paragraph why distant hills look blue." },
   { name: "Code", real: true, prompt: "Write a Python function that merges overlapping intervals." },
   { name: "Count", prompt: "Count from 1 to 100" },
   { name: "Extract", prompt: PERSON },
-  { name: "Solve", prompt: `Solve this sudoku:\n${SUDOKUS[0].clues}` },
+  { name: "Solve", prompt: `Solve this sudoku:\n${EASY_SUDOKU.match(/.{9}/g).join("\n")}` },
 ];
 
 export const TEXTS = [

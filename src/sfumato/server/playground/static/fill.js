@@ -10,7 +10,7 @@ import { band } from "./recording.js";
 const panel = new Panel("fill");
 const { text, hole } = panel.fields;
 const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
-const player = new Player(panel.stage, draw);
+const player = new Player(panel, draw);
 
 function draw(recording, frame) {
   const [first, ...parts] = (recording?.request.text ?? text.value).split(/(?:<\|hole\|>)+/);
@@ -26,6 +26,7 @@ function holeAt(recording, frame, number, part) {
   const { commits } = recording;
   const filled = number < frame.commits;
   const written = filled ? commits[number].text : (frame.text ?? "");
+  if (filled && written.startsWith(HOLE)) return element("mark", "hole open"); // no text was likely
   const mark = element("mark", filled ? "hole filled" : "hole open");
   mark.textContent = filled ? written.slice(0, written.length - part.length) : written;
   const start = commits.slice(0, number).reduce((sum, commit) => sum + commit.tokens.length, 0);
@@ -35,19 +36,11 @@ function holeAt(recording, frame, number, part) {
   return mark;
 }
 
-function edited() {
-  panel.discard();
-  player.clear();
-}
-
-text.addEventListener("input", edited);
+text.addEventListener("input", () => panel.discard());
 hole.addEventListener("click", () => {
   text.setRangeText(HOLE, text.selectionStart, text.selectionEnd, "end");
   text.focus();
-  edited();
+  panel.discard();
 });
-panel.offer(TEXTS, (example) => {
-  text.value = example.text;
-  player.clear();
-});
+panel.offer(TEXTS, (example) => (text.value = example.text));
 panel.onRun((settings, signal) => player.run({ task: "fill", text: text.value, ...settings }, signal));

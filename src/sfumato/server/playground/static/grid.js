@@ -3,7 +3,8 @@
 import { closesThought } from "./recording.js";
 
 const CELLS = [...Array(81).keys()];
-const unitsOf = (cell) => [Math.floor(cell / 9), cell % 9, 3 * Math.floor(cell / 27) + Math.floor((cell % 9) / 3)];
+const boxOf = (cell) => 3 * Math.floor(cell / 27) + Math.floor((cell % 9) / 3);
+export const unitsOf = (cell) => [Math.floor(cell / 9), cell % 9, boxOf(cell)];
 const PEERS = CELLS.map((cell) => {
   const own = unitsOf(cell);
   return CELLS.filter((other) => other !== cell && unitsOf(other).some((unit, kind) => unit === own[kind]));

@@ -5,6 +5,7 @@ import { counted, duration, number, template } from "./dom.js";
 
 export class Lane {
   recording = null;
+  queued = false; // the race is on, so its turn will come
   #drawn = null;
 
   constructor(lanes, mode, inspector) {
@@ -31,9 +32,11 @@ export class Lane {
     const whole = recording?.reply?.tokens ?? recording?.request.max_tokens;
     const facts = [counted(tokens, "token"), duration(elapsed)];
     if (reply) facts.push(counted(reply.forward_passes, "pass", "passes"));
+    if (recording?.broken) facts.push("stopped");
 
     this.root.querySelector(".speed b").textContent = number(reply?.tokens_per_second ?? (tokens && tokens / elapsed));
-    this.root.querySelector(".tally").textContent = recording ? facts.join(" · ") : "waiting";
+    const idle = this.queued ? "waiting" : "not run";
+    this.root.querySelector(".tally").textContent = recording ? facts.join(" · ") : idle;
     this.root.querySelector("progress").value = tokens && tokens / whole;
     if ((reply ?? frame) !== this.#drawn) this.canvas.show(frame ? recording.tokensAt(frame) : []);
     this.#drawn = reply ?? frame;

@@ -1,10 +1,13 @@
 // What every tab has: a form with examples, Run and Stop, a line for errors, and a stage.
 
 import { element, template, wantsStillness } from "./dom.js";
+import { Inspector } from "./inspector.js";
 import { report } from "./report.js";
 
 export class Panel {
   #running = null;
+  #busy = false;
+  #replay = null;
   #touched = false;
 
   constructor(id) {
@@ -15,13 +18,15 @@ export class Panel {
     this.form.append(template("settings"));
     this.stage.prepend(template("heading"));
     this.stage.append(template("player"));
-    this.inspector = this.find(".inspector");
+    this.inspector = new Inspector(this.find(".inspector"));
+    this.form.noValidate = true; // the browser's own refusal would leave the last result standing
     for (const type of ["input", "paste", "submit"]) this.root.addEventListener(type, () => (this.#touched = true));
     this.fields.stop.addEventListener("click", () => this.stop());
+    this.stage.addEventListener("playback", () => this.#offerStop());
     document.addEventListener("keydown", (event) => {
-      if (this.root.hidden || document.querySelector("dialog[open]")) return;
-      if (event.key === "Escape") this.stop();
-      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+      if (document.querySelector("dialog[open]")) return;
+      if (event.key === "Escape") this.stop(); // also in a tab that was left while it ran
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !this.root.hidden) {
         event.preventDefault();
         this.form.requestSubmit();
       }
@@ -32,20 +37,28 @@ export class Panel {
     return this.root.querySelector(selector);
   }
 
+  /** What shows this tab's runs. It has a `transport`, and `clear()` takes a run off the stage. */
+  attach(replay) {
+    this.#replay = replay;
+  }
+
   /** A button for each example that the model can do. The first is loaded, unless the user has begun already. */
   offer(examples, load) {
+    const pick = (example) => {
+      load(example);
+      this.discard();
+    };
     const list = (offered) => {
       const buttons = offered.map((example) => {
         const button = Object.assign(element("button", "", example.name), { type: "button" });
         button.addEventListener("click", () => {
           this.#touched = true;
-          this.discard();
-          load(example);
+          pick(example);
         });
         return button;
       });
       this.find(".examples").replaceChildren(...buttons);
-      if (!this.#touched) load(offered[0]);
+      if (!this.#touched) pick(offered[0]);
     };
     list(examples.filter((example) => !example.real));
     document.addEventListener("model", ({ detail: { mini } }) => {
@@ -65,49 +78,63 @@ export class Panel {
     });
   }
 
+  /** Halts the model and the replay. */
   stop() {
     this.#running?.abort();
+    this.#replay.transport.pause();
   }
 
-  /** Stops without a word, since the run is about to be replaced. */
+  /** Stops without a word, and leaves nothing of the last run, since what it answered has changed. */
   discard() {
     this.stop();
     this.#running = null;
-    this.complain("");
+    this.#replay.clear();
+    this.inspector.hold(null);
+    this.find(".error").hidden = true;
   }
 
   complain(message) {
-    Object.assign(this.find(".error"), { textContent: message, hidden: !message });
+    Object.assign(this.find(".error"), { textContent: message, hidden: false }).scrollIntoView({ block: "nearest" });
   }
 
   async #attempt(run, controller) {
     if (controller !== this.#running) return;
     this.#setBusy(true);
-    if (this.stage.offsetTop > this.form.offsetTop) {
-      this.stage.scrollIntoView({ behavior: wantsStillness() ? "auto" : "smooth", block: "nearest" });
-    }
     try {
-      await run(this.#settings(), controller.signal);
+      const settings = this.#settings();
+      if (this.stage.offsetTop > this.form.offsetTop) {
+        this.stage.scrollIntoView({ behavior: wantsStillness() ? "auto" : "smooth", block: "nearest" });
+      }
+      await run(settings, controller.signal);
     } catch (error) {
       if (controller !== this.#running) return;
       if (controller.signal.aborted) report(this.stage, [], ["stopped before the reply ended"]);
-      else {
-        this.complain(error.message);
-        this.find(".error").scrollIntoView({ block: "nearest" });
-      }
+      else this.complain(error.message);
     } finally {
       this.#setBusy(false);
     }
   }
 
   #settings() {
+    const invalid = this.form.querySelector(":invalid");
+    if (invalid) {
+      invalid.focus();
+      throw new Error(`${invalid.labels[0].firstChild.data.trim()}: ${invalid.validationMessage}`);
+    }
     const given = ["seed", "steps", "max_tokens"].filter((name) => this.fields[name].value);
     return Object.fromEntries(given.map((name) => [name, this.fields[name].valueAsNumber]));
   }
 
   #setBusy(busy) {
-    if (!busy && document.activeElement === this.fields.stop) this.fields.run.focus();
-    this.fields.stop.disabled = !busy;
+    this.#busy = busy;
     this.stage.classList.toggle("running", busy);
+    this.#offerStop();
+  }
+
+  #offerStop() {
+    const { run, stop } = this.fields;
+    const idle = !this.#busy && !this.#replay.transport.playing;
+    if (idle && document.activeElement === stop) run.focus({ preventScroll: true });
+    stop.disabled = idle;
   }
 }

@@ -17,10 +17,19 @@ export class Player {
   #waited = 0;
 
   /** `draw(recording, frame)` gets nulls when there is no run. `pictured` chooses a frame's tokens for the film. */
-  constructor(stage, draw, pictured = (recording, frame) => frame.tokens) {
+  constructor(panel, draw, pictured = (recording, frame) => frame.tokens) {
+    const { stage } = panel;
     Object.assign(this, { stage, draw, pictured, caption: stage.querySelector(".caption") });
     this.transport = new Transport(stage, SPEEDS, this);
     this.film = new Film(stage.querySelector(".film"), (index) => this.transport.seek(index));
+    stage.addEventListener("playback", () => this.show());
+    panel.attach(this);
+  }
+
+  /** A word for any frame but the finished reply. */
+  get state() {
+    if (this.transport.playing) return "Resolving";
+    return this.recording.broken ? "Stopped" : "Paused";
   }
 
   clear() {
@@ -33,7 +42,6 @@ export class Player {
   }
 
   async run(request, signal) {
-    this.clear();
     const recording = (this.recording = new Recording(request));
     const { transport } = this;
     this.#waited = 0;
@@ -50,9 +58,11 @@ export class Player {
       if (transport.playing && wantsStillness()) transport.seek(transport.end);
       report(this.stage, figuresOf(recording.reply), notesOf(recording.reply));
     } catch (error) {
+      recording.over = true;
       if (this.recording === recording) {
-        this.caption.textContent = "";
-        transport.seek(transport.end);
+        transport.pause();
+        if (recording.frames.length) this.show();
+        else this.clear();
       }
       throw error;
     } finally {
@@ -62,7 +72,7 @@ export class Player {
 
   show() {
     const { recording, transport } = this;
-    const frame = recording.frames[transport.position];
+    const frame = recording?.frames[transport.position];
     if (!frame) return;
     this.caption.textContent = transport.slider.ariaValueText = captionOf(recording, frame);
     this.film.mark(transport.position);
@@ -96,7 +106,7 @@ export class Player {
 function captionOf(recording, frame) {
   if (frame.kind === "noise") return `Canvas ${frame.canvas + 1} · noise`;
   if (frame.kind === "commit") {
-    if (!frame.at) return WAITING; // the text before a first hole
+    if (!frame.at) return recording.over ? "Before the first hole" : WAITING;
     const state = recording.endsWith(frame) ? "Finished" : "Committed";
     return `${state} · ${counted(frame.settled, "token")} · ${duration(frame.at)}`;
   }

@@ -47,9 +47,14 @@ function clear() {
   show(0);
 }
 
+function queue(queued) {
+  for (const lane of lanes) lane.queued = queued;
+  show(Infinity);
+}
+
 async function race(settings, signal) {
   const request = { task: "write", text: panel.fields.prompt.value, ...settings };
-  clear();
+  queue(true);
   try {
     if (!warm) await warmUp(request, signal);
     for (const lane of lanes) {
@@ -58,6 +63,7 @@ async function race(settings, signal) {
     }
   } finally {
     caption.textContent = "";
+    queue(false);
   }
   const longest = Math.max(...lanes.map((lane) => lane.length));
   transport.speed.value = SLOWNESS.findLast((times) => times * longest <= LONGEST_REPLAY) ?? 1;
@@ -84,6 +90,7 @@ async function record(lane, request, signal) {
     for await (const event of events(request, signal)) recording.add(event);
     return recording.reply;
   } finally {
+    recording.over = true;
     clearInterval(drawing);
     show(Infinity);
   }
@@ -103,8 +110,6 @@ function summarise(replies) {
   report(panel.stage, figures, notes);
 }
 
-panel.offer(PROMPTS, (example) => {
-  panel.fields.prompt.value = example.prompt;
-  clear();
-});
+panel.attach({ transport, clear });
+panel.offer(PROMPTS, (example) => (panel.fields.prompt.value = example.prompt));
 panel.onRun(race);

@@ -21,6 +21,11 @@ export class Recording {
     this.request = request;
   }
 
+  /** Whether it was stopped, or failed, before the reply ended. */
+  get broken() {
+    return this.over && this.reply === null;
+  }
+
   add(event) {
     const last = this.frames.at(-1);
     if (event.repair) this.#noteRepair(event.repair);

@@ -9,7 +9,7 @@ import { Player } from "./player.js";
 const panel = new Panel("schema");
 const { prompt, schema } = panel.fields;
 const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
-const player = new Player(panel.stage, draw);
+const player = new Player(panel, draw);
 
 function draw(recording, frame) {
   const shown = recording?.frames.slice(0, recording.frames.indexOf(frame) + 1) ?? [];
@@ -18,8 +18,8 @@ function draw(recording, frame) {
   canvas.show(recording?.tokensAt(frame) ?? []);
   panel.find(".repairs").replaceChildren(...shown.filter((one) => one.repair).map(repairLine));
   panel.find(".document").textContent = reply?.text ?? "";
-  verdict.textContent = reply ? verdictOn(reply) : recording ? "Not final yet" : "";
-  verdict.classList.toggle("bad", reply?.finish_reason === "length");
+  verdict.textContent = reply ? verdictOn(reply) : recording ? player.state : "";
+  verdict.classList.toggle("bad", reply !== null && reply.finish_reason !== "stop");
 }
 
 function repairLine({ canvas, step, repair }) {
@@ -30,23 +30,25 @@ function repairLine({ canvas, step, repair }) {
 }
 
 function verdictOn({ finish_reason, repairs }) {
-  if (finish_reason === "length") return "Cut off, so it may not be valid";
+  if (finish_reason !== "stop") return "Cut off, so it may not be valid";
   return repairs ? `Valid after ${counted(repairs, "repair")}` : "Valid, with no repair";
 }
 
-function parsed(text) {
+/** The text itself is sent: JavaScript's numbers would round it, and its objects would put numeric keys first. */
+function checked(text) {
   try {
-    return JSON.parse(text);
+    JSON.parse(text);
+    return text;
   } catch (error) {
     throw new Error(`The schema is not JSON: ${error.message}`);
   }
 }
 
+for (const field of [prompt, schema]) field.addEventListener("input", () => panel.discard());
 panel.offer(SCHEMAS, (example) => {
   prompt.value = example.prompt;
   schema.value = example.schema;
-  player.clear();
 });
 panel.onRun((settings, signal) => {
-  return player.run({ task: "schema", text: prompt.value, schema: parsed(schema.value.trim()), ...settings }, signal);
+  return player.run({ task: "schema", text: prompt.value, schema: checked(schema.value.trim()), ...settings }, signal);
 });

@@ -6,7 +6,7 @@ export class Transport {
 
   /** `owner.show()` draws `position`. `owner.advance(milliseconds)` moves it on, and says whether there is more. */
   constructor(stage, speeds, owner) {
-    this.owner = owner;
+    Object.assign(this, { stage, owner });
     [this.button, this.slider, this.speed] = stage.querySelector(".transport").children;
     this.speed.append(...speeds.map(([label, value]) => new Option(label, value)));
     this.slider.addEventListener("input", () => this.seek(this.slider.valueAsNumber));
@@ -44,15 +44,21 @@ export class Transport {
   }
 
   pause() {
-    this.playing = false;
-    this.button.ariaLabel = "Play";
+    this.#setPlaying(false);
   }
 
   play() {
     if (this.end && this.position >= this.end) this.moveTo(0);
-    this.playing = true;
-    this.button.ariaLabel = "Pause";
+    this.#setPlaying(true);
     if (!this.#ticking) this.#tick(performance.now());
+  }
+
+  /** The stage gets a `playback` event for each change. */
+  #setPlaying(playing) {
+    if (playing === this.playing) return;
+    this.playing = playing;
+    this.button.ariaLabel = playing ? "Pause" : "Play";
+    this.stage.dispatchEvent(new Event("playback"));
   }
 
   #tint() {

@@ -8,12 +8,9 @@ import { Player } from "./player.js";
 const panel = new Panel("write");
 const { prompt, mode, think } = panel.fields;
 const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
-const player = new Player(panel.stage, (recording, frame) => canvas.show(recording?.tokensAt(frame) ?? []));
+const player = new Player(panel, (recording, frame) => canvas.show(recording?.tokensAt(frame) ?? []));
 
-panel.offer(PROMPTS, (example) => {
-  prompt.value = example.prompt;
-  player.clear();
-});
+panel.offer(PROMPTS, (example) => (prompt.value = example.prompt));
 panel.onRun((settings, signal) => {
   return player.run({ task: "write", text: prompt.value, mode: mode.value, think: think.checked, ...settings }, signal);
 });
