@@ -100,6 +100,9 @@ def test_bad_runs_are_refused_with_their_cause(serve):
         ({"task": "fill", "text": "Nothing to fill"}, "holes"),
         ({"task": "sudoku", "text": "123"}, "81 digits"),
         ({"task": "schema", "text": "Hi"}, "needs a schema"),
+        ({"task": "schema", "text": "Hi", "schema": '{"const": '}, "schema"),
+        ({"task": "schema", "text": "Hi", "schema": "[" * 100_000}, "schema"),
+        ({"task": "schema", "text": "Hi", "schema": "{}" + " " * 999_999}, "1000000 characters"),
         ({"task": "schema", "text": "Hi", "schema": {"type": "text"}}, "schema"),
     ]:
         response = server.post("/playground/run", **body)

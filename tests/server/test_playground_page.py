@@ -2,8 +2,10 @@
 
 import math
 import re
+import runpy
 import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from denoiser import THOUGHT
@@ -21,6 +23,11 @@ OFFLINE = [
 ]
 TABS = ("write", "sudoku", "fill", "schema", "race")
 SOLVED = "".join(str((3 * row + row // 3 + column) % 9 + 1) for row in range(9) for column in range(9))
+# No two clues clash in either. Cell 9 can hold nothing in the first; plain backtracking takes minutes over the second.
+IMPOSSIBLE = [
+    "12345678." + "........9" + "." * 63,
+    ".....5.8....6.1.43..........1.5........1.6...3.......553.....61........4.........",
+]
 MARKUP = '<img src=x onerror="alert(1)"><b>bold</b> &amp;'
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no `chromium` on the PATH to show the playground")
@@ -32,7 +39,7 @@ def browser(tmp_path_factory):
     with playwright.sync_playwright() as driver:
         home = {"HOME": str(tmp_path_factory.mktemp("home"))}
         chromium = driver.chromium.launch(executable_path=CHROMIUM, args=[*OFFLINE, "--disable-gpu"], env=home)
-        yield chromium.new_context()
+        yield chromium.new_context(has_touch=True)
         chromium.close()
 
 
@@ -79,8 +86,8 @@ class Tab:
     def seek(self, position):
         self("[type=range]").fill(str(position))
 
-    def paste(self, text):
-        self(".cell input").first.evaluate(
+    def paste(self, text, cell=0):
+        self(".cell input").nth(cell).evaluate(
             """(cell, text) => {
                 const clipboardData = new DataTransfer();
                 clipboardData.setData("text", text);
@@ -160,8 +167,8 @@ def test_a_run_plays_itself_to_the_end(serve, visit):
 def test_a_sudoku_is_typed_or_pasted_and_its_answer_is_judged(serve, visit):
     server = serve(f"{THOUGHT}All 81 cells:\n{as_rows(SOLVED)}", canvas=256)
     tab = visit(server, "sudoku")
-    tab.paste("1 2 3")
-    expect(tab(".error")).to_contain_text("The pasted text has 3")
+    tab.paste(SOLVED[:80])
+    expect(tab(".error")).to_contain_text("The pasted text has 80")
     tab.paste("\ufeff" + as_rows(SOLVED[:40] + "." * 41).replace("\n", "\r\n"))
     expect(tab(".verdict")).to_have_text("40 clues")
     tab.run()
@@ -173,17 +180,57 @@ def test_a_sudoku_is_typed_or_pasted_and_its_answer_is_judged(serve, visit):
     tab.page.keyboard.type("x1")
     expect(tab(".verdict")).to_have_text("No solution")
     tab.run()
-    expect(tab(".verdict")).to_have_text("Not solved")
+    expect(tab(".verdict")).to_have_text("No solution")
     expect(tab(".reasons")).to_contain_text("1 clue changed")
 
 
 def test_a_grid_that_breaks_the_rules_is_not_called_solved(serve, visit):
     tab = visit(serve(as_rows(SOLVED[1] + SOLVED[1:80] + "?"), canvas=128), "sudoku")
-    tab("text=Clear").click()
+    tab("[name=empty]").click()
     tab.run()
     expect(tab(".verdict")).to_have_text("Not solved")
     expect(tab(".reasons")).to_contain_text("in conflict")
     expect(tab(".reasons")).to_contain_text("1 cell without a digit")
+    expect(tab(".reasons")).to_contain_text("A solution exists")
+    tab.run(max_tokens=20)
+    expect(tab(".reasons")).to_contain_text("Allow more tokens")
+
+
+def test_a_puzzle_without_a_solution_is_called_so_before_and_after_a_run(serve, visit):
+    tab = visit(serve(as_rows(SOLVED), canvas=128), "sudoku")
+    for puzzle in IMPOSSIBLE:
+        tab.paste(puzzle)
+        expect(tab(".verdict")).to_have_text("No solution")
+        tab.run()
+        expect(tab(".verdict")).to_have_text("No solution")
+        expect(tab(".reasons")).not_to_contain_text("seed")
+    tab.paste("8..........36......7..9.2...5...7.......457.....1...3...1....68..85...1..9....4..")  # only hard
+    expect(tab(".verdict")).to_have_text("21 clues")
+    assert not "".join(tab(".guess").all_text_contents())
+
+
+def test_typing_clues_moves_the_cursor_on_and_backspace_moves_it_back(serve, visit):
+    tab = visit(serve(), "sudoku")
+    cells, keys = tab(".cell input"), tab.page.keyboard
+
+    def clues():
+        return cells.evaluate_all("all => all.map(cell => cell.value || '0').join('')")
+
+    tab.paste(SOLVED)
+    cells.first.click()
+    keys.type("53x0. 7,0006")
+    assert clues() == "5300070006" + SOLVED[10:]
+    expect(cells.nth(10)).to_be_focused()
+    for _ in range(5):
+        keys.press("Backspace")
+    keys.insert_text("12")  # as a phone's keyboard may
+    assert clues() == "5300012000" + SOLVED[10:]
+    cells.nth(72).click()
+    keys.press("Backspace")
+    assert clues()[71:74] == f"{SOLVED[71]}0{SOLVED[73]}"
+    tab.paste("9 8 7 | . . . | 3 2 1", cell=72)
+    keys.type("4")
+    assert clues()[72:] == "987000324"
 
 
 def test_a_hole_is_made_and_filled_and_markup_stays_text(serve, visit):
@@ -212,6 +259,129 @@ def test_a_schema_shows_its_repairs_and_its_faults(serve, visit):
     expect(tab(".document")).to_have_text('"PORTO"')
     tab.start(max_tokens=3)
     expect(tab(".verdict")).to_contain_text("Cut off")
+
+
+def test_a_schemas_numbers_are_exact_on_the_way_in_and_out(serve, visit):
+    number = str(2**53 + 1)
+    server = serve(number)
+    tab = visit(server, "schema")
+    tab.run(schema=f'{{"type": "integer", "examples": [{number}]}}')
+    assert number in server.prompts[-1]
+    expect(tab(".document")).to_have_text(number)
+    schema = f'{{"const": {number}}}'
+    with tab.page.expect_request("**/run") as sent:
+        tab.start(schema=schema)
+    assert sent.value.post_data_json["schema"] == schema
+
+
+@pytest.mark.parametrize("name", TABS)
+def test_a_refused_run_leaves_only_its_error(serve, visit, name):
+    tab = visit(serve(lambda prompt: '"a"' if "const" in prompt else "a"), name)
+    fields = {"fill": {"text": "<|hole|>"}, "schema": {"schema": '{"const": "a"}'}}.get(name, {})
+    faults = [({"seed": -2}, "Seed: ")] + {
+        "write": [({"prompt": " "}, "empty")],
+        "sudoku": [],
+        "fill": [({"text": "No hole"}, "holes")],
+        "schema": [({"schema": '{"const": '}, "not JSON"), ({"schema": ""}, "JSON Schema: ")],
+        "race": [({"prompt": " "}, "empty")],
+    }[name]
+    for fault, cause in faults:
+        tab.run(seed=1, **fields)
+        tab.start(**fault)
+        expect(tab(".error")).to_contain_text(cause)
+        expect(tab(".token, .shot, .figures dd, .notes li, .repairs li, .hole.filled, .chart .line")).to_have_count(0)
+        expect(tab(".stage")).not_to_contain_text(re.compile("Valid|[Ss]olved|Finished|Waiting|waiting|Replay ·"))
+
+
+def test_a_verdict_does_not_outlive_its_schema(serve, visit):
+    tab = visit(serve("7"), "schema")
+    tab.run(schema='{"type": "integer"}')
+    expect(tab(".verdict")).to_contain_text("Valid")
+    tab("[name=schema]").fill('{"type": "string"}')
+    expect(tab(".verdict")).to_be_empty()
+
+
+@pytest.mark.parametrize("name", TABS)
+def test_stop_and_escape_halt_a_run_and_a_replay(serve, visit, name):
+    server = serve('"' + "1" * 3000, delay=0.01)
+    tab = visit(server, name)
+    tab.page.emulate_media(reduced_motion="no-preference")
+    fields = {"fill": {"text": "<|hole|>"}, "schema": {"schema": '{"type": "string"}'}}.get(name, {})
+    stop, slider = tab("[name=stop]"), tab("[type=range]")
+
+    def halted(verdict):
+        assert stop.is_disabled()
+        position = slider.input_value()
+        tab.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        assert (slider.input_value(), tab(".play").get_attribute("aria-label")) == (position, "Play")
+        assert tab(".verdict").all_text_contents() in ([], [verdict])
+        assert not re.search("Resolving|[Ww]aiting|Running", tab(".stage").inner_text())
+
+    for halt in (stop.click, lambda: tab.page.keyboard.press("Escape")):
+        tab.start(max_tokens=3000, **fields)
+        expect(tab(".token").first).to_be_attached()
+        halt()
+        expect(tab(".notes")).to_have_text("stopped before the reply ended")
+        halted("Stopped")
+        server.wait_until_idle()
+
+        tab.run(max_tokens=8)
+        tab(".transport select").select_option(index=3 if name == "race" else 1)  # the slowest
+        tab.seek(0)
+        tab(".play").click()
+        halt()
+        halted("Paused")
+        assert int(slider.input_value()) < int(slider.get_attribute("max"))
+
+
+def test_escape_halts_a_tab_that_was_left(serve, visit):
+    tab = visit(serve("x" * 4000, delay=0.05), "write")
+    tab.start(max_tokens=4000)
+    expect(tab(".token").first).to_be_attached()
+    tab.page.click("#tab-fill")
+    tab.page.keyboard.press("Escape")
+    expect(tab(".notes")).to_have_text("stopped before the reply ended")
+
+
+def test_on_a_phone_the_slider_is_seen_with_what_it_moves_and_tapped_details_stay(serve, visit):
+    tab = visit(serve(as_rows(SOLVED), canvas=96), "sudoku")
+    for width, height in ((740, 360), (360, 560)):
+        tab.page.set_viewport_size({"width": width, "height": height})
+        tab.run()
+        for part in (".board", "[type=range]", ".inspector"):
+            expect(tab(part)).to_be_in_viewport(ratio=0.99)
+    cell = tab(".cell input").nth(1)
+    cell.tap()
+    expect(cell).to_have_attribute("inputmode", "none")  # or the keyboard would cover them
+    expect(tab(".inspector")).to_have_text('Row 1, column 2: "2" · 100.0% confidence · final')
+    cell.tap()
+    expect(cell).to_have_attribute("inputmode", "numeric")
+    tab("[type=range]").tap(position={"x": 2, "y": 10})
+    expect(tab(".inspector")).to_have_text("Row 1, column 2: random noise")
+
+    for name in ("write", "race"):
+        tab.switch(name)
+        tab.run()
+        tab(".token").nth(2).tap()
+        for part in ("[type=range]", ".inspector"):
+            expect(tab(part)).to_be_in_viewport(ratio=0.99)
+        tab("[type=range]").focus()
+        expect(tab(".inspector")).to_contain_text('Token 3: "3"')
+
+
+def test_every_example_that_mini_is_offered_gets_the_right_answer(serve, visit, monkeypatch):
+    """For one seed. The benchmark, whose parts these are, takes hundreds."""
+    monkeypatch.syspath_prepend(folder := Path(__file__).parents[2] / "benchmarks")
+    benchmark = runpy.run_path(str(folder / "playground.py"))
+    server = serve(llm=sfumato.load("mini"), name="mini")
+    examples = list(benchmark["offered"](visit(server).page, server.url))
+    assert {tab for tab, *_ in examples} == set(TABS)
+    assert {box for _, _, box, _ in examples} == {"", "think", "pin"}
+    for tab, example, _, requests in examples:
+        assert len(requests) == (3 if tab == "race" else 1)
+        for request in requests:
+            done = server.events("/playground/run", **request | {"seed": 1})[-1]
+            assert (done["finish_reason"], done["text"]) == ("stop", benchmark["right_answer"](example, request))
 
 
 def test_the_race_runs_each_mode_alone_with_one_seed_and_replays_them_on_one_clock(serve, visit):

@@ -8,7 +8,7 @@ const PERSON = "Extract JSON: Ines Barlow, 34, lives in Porto.";
 export const SUDOKUS = [
   { name: "32 clues", clues: "000007040305100080000030607400890500080704209000052000700008060248010700006005120" },
   { name: "36 clues", clues: "000413927401070035300600000047021000165304200000700009093046000604500000800100706" },
-  { name: "28 clues", clues: "040090800600200017000100000200000005005001460090040080000000009300720000401680523" },
+  { name: "28 clues", clues: "500003000079004035006080000000107490008000270100008000400301700750000006800020500" },
 ];
 
 // Write and Race also run this token by token, which takes many more clues.
@@ -26,7 +26,7 @@ export const TEXTS = [
   { name: "Code", real: true, text: `def median(values):\n    ${HOLE}\n    return result\n` },
   { name: "Letter", real: true, text: `Dear Ines,\n\nThank you for ${HOLE}. I will bring it back on ${HOLE}.\n` },
   { name: "Numbers", text: `1, 2, 3, ${HOLE}14, 15, 16` },
-  { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", ${HOLE}: "Porto"}` },
+  { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", "age": ${HOLE}"}` },
   { name: "Two holes", text: `10, 11, 12, ${HOLE}18, 19, 20\n95, 96, 97, ${HOLE}104, 105, 106` },
 ];
 
