@@ -81,6 +81,15 @@ def test_a_repair_is_reported_at_its_place(serve, script, repair):
     assert (repairs[0], len(repairs), events[-1]["text"]) == (repair, events[-1]["repairs"], '"PORTO"')
 
 
+def test_only_a_limit_is_said_to_have_cut_a_reply(serve):
+    server = serve("x" * 600, context=512)
+    for max_tokens in (5, 8192):  # the second leaves it to the context
+        done = run(server, task="write", text="Hi", max_tokens=max_tokens, steps=1)[-1]
+        assert done["cut"] and done["notes"]
+    done = run(serve("x", canvas=64), task="fill", text="a <|hole|> b")[-1]
+    assert (done["finish_reason"], done["text"], done["cut"]) == ("length", "a <|hole|> b", False)
+
+
 def test_a_run_that_shared_the_engine_says_so(serve):
     server = serve(lambda prompt: "x" * 4000 if "Long" in prompt else "Hello.", delay=0.005)
     body = {"task": "write", "text": "Long", "mode": "causal", "max_tokens": 4000}

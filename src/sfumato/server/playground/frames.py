@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from sfumato.engine import InputProcessor
-from sfumato.outputs import Commit, Draft, Finished, Reply
+from sfumato.outputs import UNSOLVED, Commit, Draft, Finished, Reply
 from sfumato.sampling.noise import FREE
 from sfumato.server.playground.watch import Seen
 
@@ -14,9 +14,10 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Frames:
-    def __init__(self, processor: InputProcessor, commits_drafts: bool) -> None:
+    def __init__(self, processor: InputProcessor, max_tokens: int, commits_drafts: bool) -> None:
         """`commits_drafts`: a commit is the start of the draft before it, unless that was repaired."""
         self._processor, self._commits_drafts, self._crowded = processor, commits_drafts, False
+        self._max_tokens = max_tokens
         self._decoder = _Decoder("replace")  # of committed tokens; a character may span two commits
         self._draft: Draft | None = None  # the latest, until a commit follows it
         self._dropped: tuple[int, int] | None = None  # the position and token at which the last commit left its draft
@@ -58,10 +59,18 @@ class Frames:
         if reply.finish_reason == "stop" and self._dropped and self._dropped[1] not in self._processor.stop_ids:
             frame["repair"] = self._change(*self._dropped, None)
         return frame | {
+            "cut": self._is_cut(reply),
             "confidence": [round(one, 4) for one in reply.confidence],
             "seconds": reply.timings.total - reply.timings.prefill,
             "tokens_per_second": reply.timings.tokens_per_second,
         }
+
+    def _is_cut(self, reply: Reply) -> bool:
+        """By a limit. A reply that failed in another way also ends with "length", and has a note that says how."""
+        if reply.finish_reason != "length" or any(UNSOLVED in note for note in reply.notes):
+            return False
+        room = min(self._max_tokens, self._processor.context - reply.usage.prompt_tokens)
+        return len(reply.token_ids) >= room or not reply.notes
 
     def _repair(self, kept: list[int]) -> Frame | None:
         pairs = zip(self._draft.token_ids if self._draft and self._commits_drafts else [], kept, strict=False)

@@ -54,7 +54,7 @@ async def run(body: Run, http: Request) -> Response:
 
     handle = await admit(http, GenerationRequest(Custom(build, Cost.SECONDS), body))
     mode = body.mode or service.processor.defaults.mode
-    frames = Frames(service.processor, commits_drafts=body.task != "fill" and mode == "diffusion")
+    frames = Frames(service.processor, body.max_tokens, commits_drafts=body.task != "fill" and mode == "diffusion")
 
     async def stream() -> AsyncGenerator[bytes, None]:
         async for event in handle:

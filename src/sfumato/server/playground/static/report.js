@@ -2,8 +2,6 @@
 
 import { duration, element, number } from "./dom.js";
 
-const UNSOLVED = "not solved"; // in the note on a hole that stayed open, which also ends a reply with "length"
-
 export function figuresOf(reply) {
   return [
     ["tokens a second", number(reply.tokens_per_second)],
@@ -18,8 +16,7 @@ export function figuresOf(reply) {
 
 export function notesOf(reply) {
   const notes = [...reply.notes];
-  const cut = reply.finish_reason === "length" && !notes.some((note) => note.includes(UNSOLVED));
-  if (cut) notes.push("the reply was cut off by the limit on tokens or by the context");
+  if (reply.cut) notes.push("the reply was cut off by the limit on tokens or by the context");
   if (reply.crowded) notes.push("other requests ran at the same time, so this speed is too low");
   return notes;
 }

@@ -29,8 +29,8 @@ function repairLine({ canvas, step, repair }) {
   return element("li", "", place, element("del", "", spelled(repair.refused)), " became ", chosen);
 }
 
-function verdictOn({ finish_reason, repairs }) {
-  if (finish_reason !== "stop") return "Cut off, so it may not be valid";
+function verdictOn({ cut, finish_reason, repairs }) {
+  if (finish_reason !== "stop") return cut ? "Cut off, so it may not be valid" : "Not valid";
   return repairs ? `Valid after ${counted(repairs, "repair")}` : "Valid, with no repair";
 }
 

@@ -67,7 +67,7 @@ function judge(recording, frame, { conflicts, overwritten, missing }) {
 }
 
 function adviceOn({ request, reply }) {
-  if (reply.tokens >= request.max_tokens) return "Allow more tokens.";
+  if (reply.cut) return "Allow more tokens.";
   if (reply.steps >= request.steps) return "Allow more steps.";
   return hasSolution() ? "A solution exists, so another seed may do better." : "There may be no solution.";
 }
