@@ -4,26 +4,29 @@ export const HOLE = "<|hole|>";
 
 const PERSON = "Extract JSON: Ines Barlow, 34, lives in Porto.";
 
+// mini misses many puzzles with so few clues. These are ones that it solves, which benchmarks/playground.py measures.
 export const SUDOKUS = [
-  { name: "32 clues", clues: "800006400004000032015000980600700309250630718000020050073001200400500807000400000" },
-  { name: "36 clues", clues: "700100250350080009010002030400029000823000406000608372080900065009001020005076940" },
-  { name: "28 clues", clues: "017080000800000006000040387080403000000900005500670009073200900190700204004000000" },
-  { name: "Clear", clues: "0".repeat(81) },
+  { name: "32 clues", clues: "400100905000040063203900700007000010390821004000504809560000007780003020000090400" },
+  { name: "36 clues", clues: "460521000000070003850006200005000901046300800928100500702008060504003029000059480" },
+  { name: "28 clues", clues: "500003000079004035006080000000107490008000270100008000400301700750000006800020500" },
 ];
+
+// Write and Race also run this token by token, which takes many more clues.
+const EASY_SUDOKU = "831060057049058300652400981405080603307090210020630040070809004213745096084300725";
 
 export const PROMPTS = [
   { name: "Explain", real: true, prompt: "Explain in one paragraph why distant hills look blue." },
   { name: "Code", real: true, prompt: "Write a Python function that merges overlapping intervals." },
   { name: "Count", prompt: "Count from 1 to 100" },
   { name: "Extract", prompt: PERSON },
-  { name: "Solve", prompt: `Solve this sudoku:\n${SUDOKUS[0].clues}` },
+  { name: "Solve", prompt: `Solve this sudoku:\n${EASY_SUDOKU.match(/.{9}/g).join("\n")}` },
 ];
 
 export const TEXTS = [
   { name: "Code", real: true, text: `def median(values):\n    ${HOLE}\n    return result\n` },
   { name: "Letter", real: true, text: `Dear Ines,\n\nThank you for ${HOLE}. I will bring it back on ${HOLE}.\n` },
   { name: "Numbers", text: `1, 2, 3, ${HOLE}14, 15, 16` },
-  { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", ${HOLE}: "Porto"}` },
+  { name: "Record", text: `Ines Barlow, 34, lives in Porto.\n{"name": "Ines Barlow", "age": ${HOLE}"}` },
   { name: "Two holes", text: `10, 11, 12, ${HOLE}18, 19, 20\n95, 96, 97, ${HOLE}104, 105, 106` },
 ];
 

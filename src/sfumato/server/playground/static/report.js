@@ -16,7 +16,7 @@ export function figuresOf(reply) {
 
 export function notesOf(reply) {
   const notes = [...reply.notes];
-  if (reply.finish_reason === "length") notes.push("the reply was cut off by the limit on tokens or by the context");
+  if (reply.cut) notes.push("the reply was cut off by the limit on tokens or by the context");
   if (reply.crowded) notes.push("other requests ran at the same time, so this speed is too low");
   return notes;
 }
