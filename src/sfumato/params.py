@@ -11,7 +11,7 @@ from sfumato.errors import OptionError
 
 Mode = Literal["diffusion", "causal", "verified"]
 Messages = Sequence[Mapping[str, Any]]
-Schema = Mapping[str, Any] | str | type | bool  # a JSON Schema, its text, or a pydantic class
+Schema = Mapping[str, Any] | str | bool | object  # a JSON Schema, its text, or any type that pydantic takes
 ToolChoice = str | Mapping[str, Any]
 Progress = Callable[[int, int], object]  # takes how much is done, and how much there is
 # What an option acts on: every request, tokens that are chosen one at a time, a canvas, or the answer to a prompt.
@@ -101,11 +101,11 @@ class SamplingParams:
     think: bool | None = _option("answer", "Let the model think before it answers.", check_flag)
     think_budget: int | None = _option("answer", "End a thought after N tokens.", _integer(0))
     allow_empty: bool | None = _option("answer", "Let the answer be empty.", check_flag)
-    schema: Schema | None = _option("answer", "A JSON Schema for the answer.")
+    schema: Schema | None = _option("answer", "A JSON Schema or a type for the answer.")
     regex: str | Pattern[str] | None = _option("answer", "What the whole answer must match.")
     choices: Sequence[str] | None = _option("answer", "The allowed answers.")
     tools: Messages | None = _option("answer", "OpenAI-style declarations.")
-    tool_choice: ToolChoice | None = _option("answer", "auto, none, required or a tool's name.")
+    tool_choice: ToolChoice | None = _option("answer", "auto, none, required, a tool's name or allowed_tools.")
     pins: Mapping[int, int | str] | None = _option("answer", "Token ids or text, by position in the reply.")
     continue_final_message: bool | None = _option("answer", "Go on with the assistant's last message.", check_flag)
     truncate_prompt_tokens: int | None = _option(

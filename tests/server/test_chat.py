@@ -196,9 +196,9 @@ def test_schemas_are_enforced_or_refused(serve, sdk):
     assert isinstance(parsed.choices[0].message.parsed, Verdict)
     fenced = serve('```json\n{"a": [1]}\n```')
     assert both_ways(fenced, messages=user(), response_format={"type": "json_object"})[0] == '{"a": [1]}'
-    form = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
+    form = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "unevaluatedItems": False}}}
     refused = server.post(CHAT, messages=user(), response_format=form, stream=True)
-    assert refused.status_code == 400 and "uniqueItems" in refused.json()["error"]["message"]
+    assert refused.status_code == 400 and "unevaluatedItems" in refused.json()["error"]["message"]
     for name in ("guided_grammar", "vllm_xargs", "bad_words", "allowed_token_ids"):
         refused = server.post(CHAT, messages=user(), **{name: {"a": 1}})
         assert refused.status_code == 400 and f"{name} is not supported" in refused.text

@@ -272,6 +272,8 @@ def test_a_schemas_numbers_are_exact_on_the_way_in_and_out(serve, visit):
     with tab.page.expect_request("**/run") as sent:
         tab.start(schema=schema)
     assert sent.value.post_data_json["schema"] == schema
+    expect(tab(".verdict")).to_have_text("Valid, with no repair")
+    expect(tab(".document")).to_have_text(number)
 
 
 @pytest.mark.parametrize("name", TABS)

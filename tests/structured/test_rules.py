@@ -87,6 +87,13 @@ def test_a_strict_call_is_mended(mode, wrong):
     assert made.name == "f" and made.arguments["n"] in (1, 2) and made.arguments.keys() <= {"n", "city"}
 
 
+@pytest.mark.parametrize("marker", ["<|channel>", "<tool_call|>", "<turn|>"])
+def test_a_control_token_in_a_strict_string_is_data(mode, marker):
+    tools = [tool("f", strict=True, parameters={"properties": {"s": {"type": "string"}}})]
+    reply = ask(call(f"f{{s:'a{marker}b'}}"), mode, tools=tools)
+    assert (reply.tool_calls[0].arguments, reply.repairs) == ({"s": f"a{marker}b"}, 0)
+
+
 def test_a_repair_adds_no_digits_to_a_number(mode):
     assert ask("[7?]", mode, schema={"items": {"type": "number"}, "maxItems": 1}).parsed == [7]
     tools = [tool("f", strict=True, parameters={"properties": {"n": {"type": "number"}}})]

@@ -34,7 +34,7 @@ def validator(schema: dict[str, Any]) -> Callable[[str], bool]:
 
     from sfumato.structured.grammar import read_schema
 
-    read_schema(schema)  # for its limits
+    schema = read_schema(schema)
 
     def follow_references(resource: Any, resolver: Any) -> None:
         if isinstance(resource.contents, dict) and "$ref" in resource.contents:

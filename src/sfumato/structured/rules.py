@@ -168,8 +168,9 @@ class Rules:
         if self.position in self.pins:
             return True
         if self.call:
-            is_data = token in self._special and token not in self.stop_ids and token != self.syntax.quote
-            return self.call.take_spelling(token) if is_data and self.parser.in_string else self.call.take(token)
+            if token in self._special and token != self.syntax.quote and self.parser.in_string:
+                return self.parser.length([token], self.stop_ids) == 1 and self.call.take_spelling(token)
+            return self.call.take(token)
         if self.due:
             expected = token == self.due[0]
             self.due = self.due[expected:]
@@ -215,5 +216,5 @@ class Rules:
             self.calls, self.call = (*self.calls, (self.position, self.call)), None
         if self.answer_at is None and self.constraint and self.constraint.written:
             self.answer_at = self.position
-        self.parser.feed([token for token in tokens if token not in self.stop_ids])
+        self.parser.feed([token for token in tokens if token not in self.stop_ids or self.call])
         self.position += len(tokens)

@@ -17,7 +17,7 @@ from sfumato.cli.render.views import LiveView, PlainView
 from sfumato.cli.signals import interruptible
 from sfumato.cli.tasks import Events, mode_of
 from sfumato.cli.trace import Trace
-from sfumato.outputs import UNSETTLED, UNSOLVED, Commit, Draft, Event, Finished, Reply
+from sfumato.outputs import UNMET, UNSETTLED, UNSOLVED, Commit, Draft, Event, Finished, Reply
 
 if TYPE_CHECKING:
     from sfumato.llm import LLM
@@ -112,7 +112,7 @@ def _report_notes(notes: list[str], keywords: dict[str, Any]) -> None:
 
 
 def _cut_off(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> str:
-    if reply.finish_reason != "length":
+    if reply.finish_reason != "length" or any(UNMET in one for one in reply.notes):
         return ""
     tokens = reply.usage.completion_tokens
     if tokens < min(keywords.get("max_tokens", llm.context), llm.context - reply.usage.prompt_tokens) and reply.notes:
