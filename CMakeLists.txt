@@ -4,7 +4,7 @@ project(sfumato LANGUAGES NONE)
 
 option(SFUMATO_REQUIRE_NATIVE "Fail if the extension cannot be built" OFF)
 option(SFUMATO_SANITIZE "Build with ASan and UBSan" OFF)
-option(SFUMATO_EMULATE "Emulate AVX-512 with SIMDe, to test its kernels on any x86 with AVX2" OFF)
+option(SFUMATO_EMULATE "Emulate AVX-512 and AVX-VNNI with SIMDe, to test their kernels on any x86 with AVX2" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -49,6 +49,7 @@ function(add_kernels name flags msvc_flags)
 endfunction()
 
 # Asks the compiler rather than the host, which is right when cross-compiling too.
+include(CheckCXXCompilerFlag)
 include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("#if defined(__x86_64__) || defined(_M_X64)\nint main() {}\n#endif" SFUMATO_X86)
 check_cxx_source_compiles("#ifdef __aarch64__\nint main() {}\n#endif" SFUMATO_ARM)
@@ -59,13 +60,24 @@ if(SFUMATO_X86)
   if(SFUMATO_EMULATE)
     target_compile_definitions(_native PRIVATE SFUMATO_EMULATED SFUMATO_CHECKED)
     add_kernels(avx512 "${avx2};-Wno-psabi;-fno-tree-sra" /arch:AVX2)  # GCC 12 crashes in that pass
+    add_kernels(avxvnni "${avx2};-Wno-psabi" /arch:AVX2)
   else()
     # GCC 12 warns about its own AVX-512 header.
     add_kernels(avx512 "${avx2};-mavx512f;-mavx512bw;-mavx512vnni;-Wno-uninitialized" /arch:AVX512)
+    check_cxx_compiler_flag(-mavxvnni SFUMATO_AVXVNNI)  # from GCC 11 and Clang 12 on
+    if(SFUMATO_AVXVNNI)
+      target_compile_definitions(_native PRIVATE SFUMATO_AVXVNNI)
+      add_kernels(avxvnni "${avx2};-mavxvnni" /arch:AVX2)
+    endif()
   endif()
 elseif(SFUMATO_ARM)
   target_compile_definitions(_native PRIVATE SFUMATO_ARM)
   add_kernels(neon -march=armv8.2-a+dotprod "")
+  check_cxx_compiler_flag(-march=armv8.2-a+dotprod+i8mm SFUMATO_I8MM)
+  if(SFUMATO_I8MM AND NOT APPLE)
+    target_compile_definitions(_native PRIVATE SFUMATO_I8MM)
+    add_kernels(i8mm -march=armv8.2-a+dotprod+i8mm "")
+  endif()
 endif()
 
 if(SFUMATO_SANITIZE)

@@ -2,7 +2,7 @@
 
 python benchmarks/cpu.py transformers   against transformers in float32, with the same routes; it needs 14 GiB
 python benchmarks/cpu.py threads        against itself on one thread
-python benchmarks/cpu.py ceiling        against AVX2's byte products alone; it needs a C++ compiler
+python benchmarks/cpu.py ceiling        against x86's byte products alone; it needs a C++ compiler
 """
 
 import argparse
@@ -56,15 +56,12 @@ def ceiling(ours, rounds):
     shares = {"experts": CONFIG.top_k / CONFIG.experts, "dense": 1, "embedding": 1, None: 0}
     work = 2e-9 * CONFIG.canvas * sum(math.prod(slot.shape) * shares[slot.role] for slot in slots(CONFIG))
     with tempfile.TemporaryDirectory() as folder:
-        program = [f"{folder}/ceiling", str(torch.get_num_threads())]
+        program = [f"{folder}/ceiling", str(torch.get_num_threads()), ours.model.ops.instructions]
         subprocess.run(
             ["c++", "-O2", "-pthread", Path(__file__).with_name("ceiling.cpp"), "-o", program[0]], check=True
         )
-        rate, narrow, wide = medians(
-            rounds, lambda: (work / ours.step(2), *map(float, subprocess.check_output(program).split()))
-        )
-    print(f"{work:.0f} GOP a step at {rate:.0f} GOP/s: {rate / narrow:.0%} of the ceiling with int16 sums ", end="")
-    print(f"({narrow:.0f}) and {rate / wide:.0%} of that with int32 sums ({wide:.0f})")
+        rate, most = medians(rounds, lambda: (work / ours.step(2), float(subprocess.check_output(program))))
+    print(f"{work:.0f} GOP a step at {rate:.0f} GOP/s: {rate / most:.0%} of the ceiling ({most:.0f})")
 
 
 def main():

@@ -26,8 +26,9 @@ inline Size extent(const Array& array, int axis) {
     return array.shape(axis < 0 ? axis + axes : axis);
 }
 
+// With `swapped`, axes 1 and 2 lie in memory in the other order.
 template <class T>
-T* view(const Array& array, const char* name, const std::vector<Size>& shape) {
+T* view(const Array& array, const char* name, const std::vector<Size>& shape, bool swapped = false) {
     const auto refuse = [&](const std::string& why) { throw std::invalid_argument(name + (" must " + why)); };
     if (array.device_type() != nanobind::device::cpu::value) refuse("be on the CPU");
     if (array.dtype() != nanobind::dtype<T>()) {
@@ -40,8 +41,11 @@ T* view(const Array& array, const char* name, const std::vector<Size>& shape) {
         refuse("have the shape [" + sizes + "]");
     }
     Size stride = 1;
-    for (std::size_t axis = shape.size(); axis-- > 0 && array.size() > 0; stride *= shape[axis])
+    for (std::size_t i = shape.size(); i-- > 0 && array.size() > 0;) {
+        const std::size_t axis = swapped && (i == 1 || i == 2) ? 3 - i : i;
         if (shape[axis] > 1 && array.stride(axis) != stride) refuse("be contiguous");
+        stride *= shape[axis];
+    }
     if (reinterpret_cast<std::uintptr_t>(array.data()) % alignof(T)) refuse("be aligned");
     return static_cast<T*>(array.data());
 }

@@ -90,11 +90,11 @@ void Input::Tile::multiply(const Matrix& matrix, Size first, Size count, float* 
 }
 
 void Input::Tile::multiply_plain(const Matrix& matrix, Size first, Size count, float* out, Size out_stride) const {
-    // A stretch of four rows of weights stays in L1, and of the tile in L2. It depends on the width alone, so that a
+    // A stretch of eight rows of weights stays in L1, and of the tile in L2. It depends on the width alone, so that a
     // row's sums are the same in any batch.
-    constexpr Size FOUR = 4, MAX_STRETCH = 1024;
+    constexpr Size EIGHT = 8, MAX_STRETCH = 768;
     const Size width = matrix.width, stretch = pieces(width, pieces(width, MAX_STRETCH) * BLOCK) * BLOCK;
-    const float *left[TILE], *right[FOUR];
+    const float *left[TILE], *right[EIGHT];
     for (Size r = 0; r < rows_; ++r) {
         std::fill_n(out + r * out_stride, count, 0.0f);
         left[r] = input_.values_ + chosen_[r] * width;
@@ -103,15 +103,23 @@ void Input::Tile::multiply_plain(const Matrix& matrix, Size first, Size count, f
         const Byte* const weights = matrix.data + first * width * input_.format_.bytes;
         return input_.format_.matvec(left, rows_, weights, count, width, stretch, out, out_stride);
     }
-    const Buffer<float> scratch(FOUR * stretch);
+    const Buffer<float> scratch(EIGHT * stretch);
     for (Size from = 0; from < width; from += stretch) {
         const Size columns = std::min(stretch, width - from);
         for (Size r = 0; r < rows_; ++r) left[r] = input_.values_ + chosen_[r] * width + from;
-        for (Size n = 0; n < count; n += FOUR) {
-            const Size kept = std::min(FOUR, count - n),
-                       rows[FOUR] = {first + n, first + n + 1, first + n + 2, first + n + 3};
+        for (Size n = 0; n < count; n += EIGHT) {
+            const Size kept = std::min(EIGHT, count - n), bytes = input_.format_.bytes;
+            Size rows[EIGHT];
+            std::iota(rows, rows + EIGHT, first + n);
             matrix.read(input_.kernels_, rows, kept, from, columns, scratch.data(), right);
-            input_.kernels_.dots(left, rows_, right, kept, columns, out + n, out_stride);
+            // Between one tile of rows and the next, part of the next weights is prefetched.
+            const Size tiles = pieces(rows_, 3), coming = std::clamp<Size>(count - n - EIGHT, 0, EIGHT);
+            for (Size tile = 0, next = 0; tile < tiles; ++tile) {
+                for (; next * tiles < coming * (tile + 1); ++next)
+                    prefetch(matrix.data + ((first + n + EIGHT + next) * width + from) * bytes, columns * bytes);
+                input_.kernels_.dots(left + 3 * tile, std::min<Size>(3, rows_ - 3 * tile), right, kept, columns,
+                                     out + 3 * tile * out_stride + n, out_stride);
+            }
         }
     }
 }

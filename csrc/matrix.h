@@ -5,8 +5,6 @@
 
 namespace sfumato {
 
-constexpr Size BLOCK = 32;  // activations may be cut at multiples of this, whatever format reads them
-
 // [rows, width], or the first of a stack of them.
 struct Matrix {
     int format;  // an index into Kernels::formats
@@ -40,7 +38,9 @@ public:
     // `x` must outlive this.
     Input(const Machine& machine, const Matrix& reader, const float* x, Size rows);
 
+    // `first` and `count` are multiples of `cut()`, unless they reach the row's end.
     void set(Size row, Size first, Size count, const float* values);
+    Size cut() const { return std::max(BLOCK, format_.span); }
 
     // The most rows in a tile: few enough to stay in L2 while the weights stream past.
     Size tile_rows() const;

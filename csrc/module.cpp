@@ -101,11 +101,12 @@ Pages pages_of(const Arrays& cache, Size window, Size rows) {
     const std::vector<Size> shape{extent(keys, 0), extent(keys, 1), extent(keys, 2), extent(keys, 3)};
     const Size requests = extent(table, 0), width = extent(table, 1);
     const bool halves = keys.dtype() == nb::dtype<std::int16_t>();  // as float16 crosses
+    const bool heads_first = keys.stride(2) > keys.stride(1);
     const auto bytes = [&](const Array& array, const char* name) {
-        return static_cast<Byte*>(halves ? (void*)view<std::int16_t>(array, name, shape)
-                                         : view<float>(array, name, shape));
+        return static_cast<Byte*>(halves ? (void*)view<std::int16_t>(array, name, shape, heads_first)
+                                         : view<float>(array, name, shape, heads_first));
     };
-    const Pages pages{bytes(keys, "keys"), bytes(values, "values"), halves,
+    const Pages pages{bytes(keys, "keys"), bytes(values, "values"), heads_first, halves,
                       view<std::int32_t>(table, "the page table", {requests, width}),
                       view<std::int32_t>(lengths, "lengths", {requests}),
                       shape[1], shape[2], shape[3], requests, width, window};

@@ -105,12 +105,20 @@ void check_format(const Kernels& kernels, int index) {
         k.formats[index].decode(bricks(k).data(), blocks, chosen.data(), GROUP, out.data());
         return out;
     });
+    compare(kernels, sizes.name + std::string(" in int16"), 1e-3, [&](const Kernels& k) {
+        std::vector<Word> words(BLOCK * DEPTH / 2);
+        Floats scales(BLOCK), out;
+        k.formats[index].columns_to_shorts(bricks(k).data(), blocks, 2, width - BLOCK, words.data(), scales.data());
+        for (std::size_t i = 0; i < words.size(); ++i)
+            for (int shift : {0, 16}) out.push_back(std::int16_t(words[i] >> shift) * scales[i / (DEPTH / 2)]);
+        return out;
+    });
 
     // Whole numbers with a scale of 1 are rounded alike by every set, so their matmuls must agree closely.
     Floats any = normal(TILE * width), whole = any;
     for (std::size_t i = 0; i < whole.size(); ++i) whole[i] = i % 16 > 1 ? std::round(10 * any[i]) : i % 16 ? 0 : 127;
     any[(TILE - 2) * width + 5] = NAN;
-    for (Size rows : {1, 2, 3, 7, 15, 64})
+    for (Size rows : {1, 2, 3, 7, 11, 15, 64})
         for (const Floats* x : {&any, &whole})
             compare(kernels, sizes.name + (" x " + std::to_string(rows)), x == &any ? 0.02 : 1e-5,
                     [&](const Kernels& k) {
@@ -165,6 +173,40 @@ void check_floats(const Kernels& kernels, Size width) {
     });
 }
 
+// One block of attention, whole, since the order of a key's words is the instruction set's own.
+void check_shorts(const Kernels& kernels, Size lanes) {
+    const Size count = 22, size = 96, stride = 5 * GROUP;
+    const Floats queries = normal(lanes * size, 0.2f), cached = normal(2 * count * size), ones(stride + size, 1);
+    std::vector<std::uint16_t> halves(cached.size());
+    PORTABLE.narrow(cached.data(), cached.size(), halves.data());
+    std::vector<const Byte*> vectors;
+    for (Size n = 0; n < 2 * count; ++n) vectors.push_back(reinterpret_cast<const Byte*>(&halves[n * size]));
+    compare(kernels, "attention in int16 x " + std::to_string(lanes), 2e-4, [&](const Kernels& k) {
+        std::vector<Word> rows(lanes * size / 2), columns(size * stride), words(count * size), weights(count * stride);
+        Floats own(stride), scales(count), scores(count * stride), top(stride, -1e30f), total(stride), shrink(stride);
+        for (Size lane = 0; lane < lanes; ++lane) {
+            own[lane] = k.shorts.key(&queries[lane * size], false, size, &rows[lane * size / 2]);
+            for (Size i = 0; i < size / 2; ++i) columns[i * stride + lane] = rows[lane * size / 2 + i];
+        }
+        for (Size n = 0; n < count; ++n) scales[n] = k.shorts.key(vectors[n], true, size, &words[n * size]);
+        k.shorts.matmul({words.data(), columns.data(), size, 1, count, size / 2, lanes, stride, scales.data(),
+                         own.data(), nullptr, scores.data()});
+        if (Floats few(scores.size()); lanes <= FEW_ROWS) {
+            k.shorts.few_scores(rows.data(), own.data(), lanes, vectors.data(), vectors.data(), count, size, stride,
+                                few.data());
+            if (few != scores) return Floats(size * lanes);
+        }
+        k.shorts.softmax(scores.data(), count, lanes, stride, top.data(), total.data(), shrink.data());
+        k.shorts.values(&vectors[count], vectors.data(), count, size, size, words.data(), scales.data());
+        k.shorts.weights(scores.data(), scales.data(), count, lanes, stride, weights.data(), own.data());
+        Floats mixed(size * stride, 0.5f), out;
+        k.shorts.matmul({words.data(), weights.data(), 1, size, size, count / 2, lanes, stride, ones.data(), own.data(),
+                         ones.data(), mixed.data()});
+        for (Size i = 0; i < size * lanes; ++i) out.push_back(mixed[i / lanes * stride + i % lanes] / total[i % lanes]);
+        return out;
+    });
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -174,6 +216,7 @@ int main(int, char** arguments) {
         found |= arguments[1] && kernels->name == std::string(arguments[1]);
         for (int format = F32; format < FORMATS; ++format) check_format(*kernels, format);
         for (Size width : {7, 64, 109}) check_floats(*kernels, width);
+        for (Size lanes : {1, 3, 8, 33, 77}) check_shorts(*kernels, lanes);
         std::printf("%s: checked\n", kernels->name);
     }
     if (!found) std::printf("the instruction set that was asked for is missing\n");

@@ -13,8 +13,8 @@ namespace sfumato {
 namespace {
 
 constexpr Size LANES = 16;
-constexpr int ROWS_AT_ONCE = 8;  // enough sums to hide the dot product's latency
-constexpr bool NARROW_SUMS = false, SIGNED_CODES = false;
+constexpr int REGISTERS = 32, ROWS_AT_ONCE = 6, GROUPS_AT_ONCE = 2;
+constexpr bool NARROW_SUMS = false, SIGNED_CODES = false, QUICK_SHORTS = true;
 
 struct Vec {
     __m512 v;
@@ -90,9 +90,14 @@ INLINE Ints look_up(const Byte* table, Ints a) {
 }
 
 INLINE Ints dot(Ints sum, Ints codes, Ints x) { return {_mm512_dpbusd_epi32(sum.v, codes.v, x.v)}; }
-INLINE Ints multiplier(Ints a) { return a; }
 INLINE Ints widened(Ints sum) { return sum; }
-INLINE Ints widened(Ints sum, Ints by) { return {_mm512_mullo_epi32(sum.v, by.v)}; }
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) { return {_mm512_dpwssd_epi32(sum.v, a.v, b.v)}; }
+INLINE int sum(Ints a) {
+    const auto plus = [](Vec a, Vec b) { return as_float(as_ints(a) + as_ints(b)); };
+    return _mm_cvtsi128_si32(_mm_castps_si128(_mm_set_ss(across(as_float(a), plus))));
+}
+INLINE Ints times_shorts(Ints a, Ints b) { return {_mm512_mullo_epi16(a.v, b.v)}; }
+INLINE Ints pair(Ints low, Ints high) { return {_mm512_mask_blend_epi16(0xAAAAAAAA, low.v, (high << 16).v)}; }
 
 #if defined(__GNUC__) && !defined(SFUMATO_EMULATED)
 INLINE void pin(Ints& a) { asm volatile("" : "+v"(a.v)); }

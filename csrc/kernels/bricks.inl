@@ -29,8 +29,7 @@ void decode(const Byte* brick, Size blocks, const Size* rows, Size count, float*
                 UNROLL for (int j = 0; j < WORDS; ++j)
                     store_ints(words[span * WORDS + j] + first * WORD, Format::codes(lanes, span, j));
                 UNROLL for (int run = 0; run < RUNS; ++run) {
-                    Vec scale = Format::scale(lanes, span), offset = splat(0);
-                    if constexpr (RUNS > 1) scale = scale * to_float(Format::multiple(lanes, span, run));
+                    Vec scale = run_scale<Format>(lanes, span, run), offset = splat(0);
                     if constexpr (Format::OFFSETS) offset = Format::offset(lanes, span);
                     store(scales[span * RUNS + run] + first, scale), store(offsets[span * RUNS + run] + first, offset);
                 }

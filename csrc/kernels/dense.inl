@@ -1,43 +1,44 @@
 // Float32 matmuls. Operands are lists of pointers, so routed rows and cache pages are read where they lie.
 
-// Columns [first, end) of ROWS rows times four rows of a plain format, of which `kept` are wanted. Twelve sums and four
-// operands fill sixteen registers. Each result is summed in one order whatever ROWS and `kept` are.
-template <int ROWS, class Format, bool STREAMED>
-INLINE void dots_tile(const float* const* a, const Byte* const (&b)[4], Size first, Size end, float* out,
+// Columns [first, end) of ROWS rows times COUNT rows of a plain format, of which `kept` are wanted. Three rows by four
+// fill sixteen registers. Each result is summed in one order whatever ROWS, COUNT and `kept` are.
+template <int ROWS, class Format, bool STREAMED, int COUNT>
+INLINE void dots_tile(const float* const* a, const Byte* const (&b)[COUNT], Size first, Size end, float* out,
                       Size out_stride, Size kept) {
-    Vec sums[ROWS][4];
-    UNROLL for (int i = 0; i < ROWS * 4; ++i) sums[i / 4][i % 4] = splat(0);
-    const auto add = [&](auto left_at, auto right_at) {
+    Vec sums[ROWS][COUNT];
+    UNROLL for (int i = 0; i < ROWS * COUNT; ++i) sums[i / COUNT][i % COUNT] = splat(0);
+    const auto add = [&](auto left_at, auto right_at) ALWAYS {
         Vec left[ROWS];
         UNROLL for (int r = 0; r < ROWS; ++r) left[r] = left_at(a[r]);
-        UNROLL for (int n = 0; n < 4; ++n) {
-            const Vec right = right_at(b[n]);
+        UNROLL for (int n = 0; n < COUNT; ++n) {
+            const Vec right = held(right_at(b[n]));
             UNROLL for (int r = 0; r < ROWS; ++r) sums[r][n] = mul_add(left[r], right, sums[r][n]);
         }
     };
     Size k = first;
     for (; k + LANES <= end; k += LANES) {
-        // The next four rows follow these in memory. They are fetched in the order that they lie in.
-        UNROLL for (int line = 0; line < 4 * LANES * Format::BYTES * STREAMED; line += 64)
-            prefetch(b[3] + (b[1] - b[0]) + 4 * k * Format::BYTES + line);
+        // The next rows follow these in memory. They are fetched in the order that they lie in.
+        UNROLL for (int line = 0; line < COUNT * LANES * Format::BYTES * STREAMED; line += 64)
+            prefetch(b[COUNT - 1] + (b[1] - b[0]) + COUNT * k * Format::BYTES + line);
         add([=](const float* row) { return load(row + k); },
             [=](const Byte* row) { return Format::read(row + k * Format::BYTES); });
     }
     if (k < end) {
-        Vec rest[4];
-        for (int n = 0; n < 4; ++n) rest[n] = read_some<Format>(b[n] + k * Format::BYTES, end - k);
+        Vec rest[COUNT];
+        for (int n = 0; n < COUNT; ++n) rest[n] = read_some<Format>(b[n] + k * Format::BYTES, end - k);
         int n = 0;
         add([=](const float* row) { return load_some(row + k, end - k); }, [&](const Byte*) { return rest[n++]; });
     }
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-        float spare[4] = {}, *row = out + r * out_stride;
-        add_sums(sums[r][0], sums[r][1], sums[r][2], sums[r][3], kept == 4 ? row : spare);
-        for (Size n = 0; n < kept % 4; ++n) row[n] += spare[n];
+    UNROLL for (int i = 0; i < ROWS * COUNT; i += 4) {
+        const int r = i / COUNT, n = i % COUNT;
+        float spare[4] = {}, *row = out + r * out_stride + n;
+        add_sums(sums[r][n], sums[r][n + 1], sums[r][n + 2], sums[r][n + 3], kept >= n + 4 ? row : spare);
+        for (Size m = 0; kept < n + 4 && m < kept - n; ++m) row[m] += spare[m];
     }
 }
 
-template <class Format, bool STREAMED>
-INLINE void dots_rows(const float* const* a, Size rows, const Byte* const (&b)[4], Size first, Size end, float* out,
+template <class Format, bool STREAMED, int COUNT>
+INLINE void dots_rows(const float* const* a, Size rows, const Byte* const (&b)[COUNT], Size first, Size end, float* out,
                       Size out_stride, Size kept) {
     for (; rows >= 3; rows -= 3, a += 3, out += 3 * out_stride)
         dots_tile<3, Format, STREAMED>(a, b, first, end, out, out_stride, kept);
@@ -47,10 +48,11 @@ INLINE void dots_rows(const float* const* a, Size rows, const Byte* const (&b)[4
 
 void dots(const float* const* a, Size rows, const float* const* b, Size count, Size width, float* out,
           Size out_stride) {
-    for (Size n = 0; n < count; n += 4) {
-        const auto row = [&](Size i) { return reinterpret_cast<const Byte*>(b[least(n + i, count - 1)]); };
-        dots_rows<Float32, false>(a, rows, {row(0), row(1), row(2), row(3)}, 0, width, out + n, out_stride,
-                                  least(4, count - n));
+    constexpr int COUNT = REGISTERS / 4;
+    for (Size n = 0; n < count; n += COUNT) {
+        const Byte* some[COUNT];
+        UNROLL for (int i = 0; i < COUNT; ++i) some[i] = reinterpret_cast<const Byte*>(b[least(n + i, count - 1)]);
+        dots_rows<Float32, false>(a, rows, some, 0, width, out + n, out_stride, least(COUNT, count - n));
     }
 }
 
@@ -69,8 +71,7 @@ template <class Format>
 void few_dots(const float* const* a, Size rows, const Byte* const* b, const Byte* const* next, Size count, Size width,
               float* out) {
     for (Size n = 0; n < count; n += 4) {
-        for (Size i = n; i < least(n + 4, count); ++i)
-            for (Size at = 0; at < width * Format::BYTES; at += 64) prefetch(next[i] + at);
+        for (Size i = n; i < least(n + 4, count); ++i) prefetch(next[i], width * Format::BYTES);
         const auto row = [&](Size i) { return b[least(n + i, count - 1)]; };
         dots_rows<Format, false>(a, rows, {row(0), row(1), row(2), row(3)}, 0, width, out + n, DEPTH,
                                  least(4, count - n));

@@ -2,9 +2,10 @@
 //
 //     weight = (code - CENTRE - ZERO) * multiple * scale + offset
 //
-// A block is cut into spans, each with one `scale` and `offset`, and in Q6_K a span into two runs, each with an integer
-// `multiple`. Codes are unsigned. CENTRE and ZERO differ in when they are taken off: ZERO at the end, for nothing;
-// CENTRE at the start of each run, which costs an addition and halves the range that the run's sum needs.
+// A block is cut into spans, each with one `scale` and `offset`. In a superblock the scale is the same for all, and
+// each run (a span, or half of one) has an integer `multiple` of it. Codes are unsigned. CENTRE and ZERO differ in when
+// they are taken off: ZERO at the end, for nothing; CENTRE at the start of each run, which costs an addition and halves
+// the range that the run's sum needs. Less both, no code is larger than MAX_CODE.
 
 // The rows of a brick that one vector covers. Places are given as bytes into the file's block.
 struct Lanes {
@@ -24,7 +25,7 @@ struct Lanes {
 
 struct Defaults {
     static constexpr int VALUES = 32, SPAN = 32, RUN = 32, CENTRE = 0, ZERO = 0;
-    static constexpr bool OFFSETS = false;
+    static constexpr bool OFFSETS = false, SUPERBLOCK = false;
     static constexpr int WHOLE_BYTES_AT = 0;       // if codes have all 8 bits: where they begin
     static constexpr int PAIRS_AT = 0, PAIRS = 1;  // the 16-bit fields; the rest are words
 
@@ -34,13 +35,13 @@ struct Defaults {
 
 // `codes` gives word j of a span: its values 4 j to 4 j + 3.
 struct Q4_0 : Defaults {
-    static constexpr int BYTES = 18, ZERO = 8;
+    static constexpr int BYTES = 18, ZERO = 8, MAX_CODE = 8;
     static INLINE Ints codes(Lanes rows, unsigned, int j) { return rows.bits<4>(2 + j % 4 * WORD, j & 4); }
 };
 
 template <int FLOATS>
 struct Q5 : Defaults {
-    static constexpr int PAIRS = FLOATS, FIFTHS = 2 * FLOATS, BYTES = FIFTHS + 20, CENTRE = 16;
+    static constexpr int PAIRS = FLOATS, FIFTHS = 2 * FLOATS, BYTES = FIFTHS + 20, CENTRE = 16, MAX_CODE = 16;
 
     // The file has the fifth bits in order. We want word j's in bit j of each byte: a transposition of 8 by 4.
     static std::uint32_t stored(int at, std::uint32_t word) {
@@ -67,14 +68,14 @@ struct Q5_1 : Q5<2> {
 };
 
 struct Q8_0 : Defaults {
-    static constexpr int BYTES = 34, ZERO = 128, WHOLE_BYTES_AT = 2;
+    static constexpr int BYTES = 34, ZERO = 128, MAX_CODE = 128, WHOLE_BYTES_AT = 2;
     static std::uint32_t stored(int, std::uint32_t word) { return word ^ 0x80808080; }
     static INLINE Ints codes(Lanes rows, unsigned, int j) { return rows.word(2 + j * WORD); }
 };
 
 template <int BITS>
 struct WithMins : Defaults {
-    static constexpr int VALUES = 256, BYTES = 16 + 32 * BITS, PAIRS = 2, CENTRE = BITS == 5 ? 16 : 0;
+    static constexpr int VALUES = 256, BYTES = 16 + 32 * BITS, PAIRS = 2;
     static constexpr bool OFFSETS = true;
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
@@ -82,23 +83,34 @@ struct WithMins : Defaults {
         return BITS == 4 ? low : low | rows.bits<1>(16 + j * WORD, span) << 4;
     }
     // A multiple of d if `which` is 0, or of m if it is 1.
-    static INLINE Vec six_bits(Lanes rows, unsigned span, int which) {
+    static INLINE Ints six_bits(Lanes rows, unsigned span, int which) {
         const Ints own = rows.word(4 + 4 * which) >> span % 4 * 8, rest = rows.word(12) >> span % 4 * 8;
-        const Ints bits =
-            span < 4 ? own & splat_int(63) : (rest >> 4 * which & splat_int(15)) | (own >> 2 & splat_int(48));
-        return to_float(bits) * rows.half(2 * which);
+        return span < 4 ? own & splat_int(63) : (rest >> 4 * which & splat_int(15)) | (own >> 2 & splat_int(48));
     }
-    static INLINE Vec scale(Lanes rows, unsigned span) { return six_bits(rows, span, 0); }
+    static INLINE Ints minimum(Lanes rows, unsigned span) { return six_bits(rows, span, 1); }
+    static INLINE Vec offset_scale(Lanes rows) { return splat(0) - rows.half(2); }
+    static INLINE Vec offset(Lanes rows, unsigned span) { return to_float(minimum(rows, span)) * offset_scale(rows); }
+};
+
+struct Q4_K : WithMins<4> {
+    static constexpr int MAX_CODE = 15, MAX_MULTIPLE = 63;
+    static constexpr bool SUPERBLOCK = true;
+    static INLINE Ints multiple(Lanes rows, unsigned span, int) { return six_bits(rows, span, 0); }
+};
+
+// Read span by span: a run's sum fits in an int16 only if it is centred, and the centre is then part of the offset.
+struct Q5_K : WithMins<5> {
+    static constexpr int CENTRE = 16, MAX_CODE = 16;
+    static INLINE Vec scale(Lanes rows, unsigned span) { return to_float(six_bits(rows, span, 0)) * rows.half(0); }
     static INLINE Vec offset(Lanes rows, unsigned span) {
-        return (CENTRE ? scale(rows, span) * splat(CENTRE) : splat(0)) - six_bits(rows, span, 1);
+        return scale(rows, span) * splat(CENTRE) + WithMins::offset(rows, span);
     }
 };
 
-using Q4_K = WithMins<4>;
-using Q5_K = WithMins<5>;
-
 struct Q6_K : Defaults {
     static constexpr int VALUES = 256, RUN = 16, BYTES = 210, PAIRS_AT = 208, CENTRE = 32;
+    static constexpr int MAX_CODE = 32, MAX_MULTIPLE = 128;
+    static constexpr bool SUPERBLOCK = true;
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
         const Size half = span / 4;
@@ -114,7 +126,7 @@ struct Q6_K : Defaults {
 
 // Twice an FP4 number is an integer from -12 to 12.
 struct NVFP4 : Defaults {
-    static constexpr int SPAN = 16, RUN = 16, BYTES = 18, ZERO = 12;
+    static constexpr int SPAN = 16, RUN = 16, BYTES = 18, ZERO = 12, MAX_CODE = 12;
     static constexpr Byte CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
@@ -126,6 +138,7 @@ struct NVFP4 : Defaults {
 template <int BITS>
 struct Affine : Defaults {
     static constexpr int VALUES = 64, BYTES = 4 + 8 * BITS, PAIRS = 2, WHOLE_BYTES_AT = BITS == 8 ? 4 : 0;
+    static constexpr int MAX_CODE = (1 << BITS) - 1;
     static constexpr bool OFFSETS = true;
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
@@ -134,15 +147,23 @@ struct Affine : Defaults {
     static INLINE Vec offset(Lanes rows, unsigned) { return rows.half(2); }
 };
 
+// What a code, less CENTRE and ZERO, is multiplied by.
+template <class Format>
+INLINE Vec run_scale(Lanes rows, unsigned span, [[maybe_unused]] int run) {
+    Vec scale = Format::scale(rows, span);
+    if constexpr (Format::SUPERBLOCK) scale = scale * to_float(Format::multiple(rows, span, run));
+    return scale;
+}
+
 // What follows from a format, and from the instruction set.
 template <class Format>
 struct Shape {
     static constexpr int SPANS = Format::VALUES / Format::SPAN, RUNS = Format::SPAN / Format::RUN;
     static constexpr int WORDS = Format::SPAN / WORD, BRICK = GROUP * Format::BYTES;
 
-    // Words whose products are summed before the sum is widened. With narrow sums two int16 share a run: for 4-bit
-    // codes each gets at most 16 * 15 * 127, and CENTRE keeps 5 and 6 bits in range too. Whole bytes leave no room.
-    static constexpr int CHAIN = NARROW_SUMS && Format::WHOLE_BYTES_AT ? 1 : Format::RUN / WORD;
+    // With narrow sums two int16 share a run: for 4-bit codes each gets at most 16 * 15 * 127, and CENTRE keeps 5 and 6
+    // bits in range too. Whole bytes leave no room, so each word's products are widened.
+    static constexpr bool WIDEN_EACH = NARROW_SUMS && Format::WHOLE_BYTES_AT;
 
     // Where the dot product takes signed codes, whole bytes are moved down by this much.
     static constexpr int LOWERED = SIGNED_CODES && Format::WHOLE_BYTES_AT ? 128 : 0;

@@ -1,17 +1,22 @@
 // The table of inner loops that each instruction set fills in. They run on one thread and allocate nothing.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/layout.h"
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled, and every call inlined, early.
 // Sanitised and emulated builds do without, and compile many times faster.
 #if defined(__GNUC__) && !defined(SFUMATO_CHECKED)
 #define UNROLL _Pragma("GCC unroll 64")
-#define INLINE inline __attribute__((always_inline))
+#define ROLLED _Pragma("GCC unroll 1")
+#define ALWAYS __attribute__((always_inline))
 #else
 #define UNROLL
-#define INLINE inline
+#define ROLLED
+#define ALWAYS
 #endif
+#define INLINE inline ALWAYS
 
 namespace sfumato {
 
@@ -21,8 +26,13 @@ static INLINE void prefetch([[maybe_unused]] const void* p) {
 #endif
 }
 
+static INLINE void prefetch(const Byte* p, Size bytes) {
+    for (Size at = 0; at < bytes; at += 64) prefetch(p + at);
+}
+
 constexpr Size TILE = 64;    // most rows of activations in one matmul: at the real width they fill half of L2
 constexpr Size DEPTH = 128;  // most vectors in one `mix`
+constexpr Size BLOCK = 32;   // columns that any format can be cut at
 constexpr Size FEW_ROWS = 8;  // up to here, plain values are quicker widened in registers than through memory
 
 enum class Activation { GELU_TANH, SILU };
@@ -54,6 +64,9 @@ struct FormatKernels {
                     Size out_stride);
     // The values of up to GROUP rows of one group, [count][blocks * values]. Only a row's place in it is looked at.
     void (*decode)(const Byte* bricks, Size blocks, const Size* rows, Size count, float* out);
+    // The columns [first, first + BLOCK) of DEPTH rows, for `ShortMatmul::a`: out is [BLOCK][DEPTH / 2], with
+    // row n and row n + GROUP in one word. Only `groups` groups are read, and the rest count as zero.
+    void (*columns_to_shorts)(const Byte* bricks, Size blocks, Size groups, Size first, Word* out, float* scales);
 };
 
 constexpr int FORMATS = 14, F32 = 0, F16 = 1;
@@ -61,6 +74,38 @@ constexpr int FORMATS = 14, F32 = 0, F16 = 1;
 struct Mass {
     float total;   // of e^d
     float moment;  // of d * e^d
+};
+
+// out[m] = out[m] * keep + (the sum over k of a[m * a_row + k * a_step] . b[k]) * (row_scales[m] * lane_scales)
+struct ShortMatmul {
+    const Word *a, *b;
+    Size a_row, a_step, rows, depth, lanes, stride;
+    const float *row_scales, *lane_scales;
+    const float* keep;  // null to overwrite
+    float* out;
+};
+
+// Matmuls in int16, two to a word. Queries, or rows of probabilities, lie side by side in the lanes of a vector: such
+// arrays are [...][stride], `stride` is a multiple of GROUP, and `lanes` of each row are used. Every sum is exact, so a
+// lane's result depends on no other lane.
+struct ShortKernels {
+    bool quick;  // than float32
+    // A key or a query, in float32 or float16, whose `size` is a multiple of BLOCK. Returns its scale.
+    float (*key)(const void* from, bool halves, Size size, Word* out);
+    // What `key` and `matmul` would give, bit for bit, for up to FEW_ROWS queries, which are [lanes][size / 2] here.
+    // While it reads keys[n] it prefetches next[n].
+    void (*few_scores)(const Word* queries, const float* scales, Size lanes, const Byte* const* keys,
+                       const Byte* const* next, Size count, Size size, Size stride, float* out);
+    // An even `count` of values in float16, with 2 n and 2 n + 1 in one row of `out`, and a scale for each. Prefetches
+    // as above.
+    void (*values)(const Byte* const* values, const Byte* const* next, Size count, Size size, Size stride, Word* out,
+                   float* scales);
+    // weights[n] * factors[n], for an even `count`, with 2 n and 2 n + 1 in one word and a scale for each lane.
+    void (*weights)(const float* weights, const float* factors, Size count, Size lanes, Size stride, Word* out,
+                    float* scales);
+    // One block of a running softmax: scores become weights. What was summed before is to be multiplied by `shrink`.
+    void (*softmax)(float* scores, Size count, Size lanes, Size stride, float* top, float* total, float* shrink);
+    void (*matmul)(const ShortMatmul& work);
 };
 
 struct Kernels {
@@ -90,8 +135,10 @@ struct Kernels {
     float (*highest)(const float* x, Size count);
     // x = e^d, with d = x - top.
     Mass (*exponentiate)(float* x, float top, Size count);
+
+    ShortKernels shorts;
 };
 
-extern const Kernels PORTABLE, AVX2, AVX512, NEON;
+extern const Kernels PORTABLE, AVX2, AVXVNNI, AVX512, NEON, I8MM;
 
 }  // namespace sfumato

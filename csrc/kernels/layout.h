@@ -7,6 +7,7 @@ namespace sfumato {
 
 using Size = std::int64_t;
 using Byte = std::uint8_t;
+using Word = std::uint32_t;
 
 constexpr Size GROUP = 16;  // rows stored together, each read by one lane of a vector
 constexpr Size WORD = 4;    // bytes of one row that lie side by side: what an integer dot product sums into a lane

@@ -9,9 +9,12 @@ namespace sfumato {
 namespace {
 
 constexpr Size LANES = 4;             // 128 bits, which is a register on nearly every processor
-constexpr int ROWS_AT_ONCE = 2;       // of activations in a packed matmul: each takes GROUP / LANES registers
+constexpr int REGISTERS = 16;         // for vectors
+constexpr int ROWS_AT_ONCE = 2;       // of activations in a packed matmul,
+constexpr int GROUPS_AT_ONCE = 1;     // and of weights. Each row takes GROUP / LANES registers for each group
 constexpr bool NARROW_SUMS = true;    // whether `dot` keeps two int16 in a lane, or one int32
 constexpr bool SIGNED_CODES = false;  // whether it takes the weights' codes as int8, or as uint8
+constexpr bool QUICK_SHORTS = false;  // whether `dot_shorts` is quicker than two `mul_add`
 
 // GCC does not find the vectors from plain loops, and its matmuls then run five times slower.
 #if defined(__GNUC__)
@@ -65,6 +68,7 @@ INLINE Ints load_ints(const void* p) { return read<Ints>(p); }
 INLINE Ints load_shorts(const void* p) { return each<Ints>([&](int i) { return 0u + read<std::uint16_t>(p, i); }); }
 INLINE Ints load_bytes(const void* p) { return each<Ints>([&](int i) { return 0u + read<Byte>(p, i); }); }
 INLINE void store_ints(void* p, Ints a) { memcpy(p, &a, sizeof a); }
+INLINE int sum(Ints a) { return int(a[0] + a[1] + a[2] + a[3]); }
 INLINE Vec to_float(Ints a) { return each([&](int i) { return float(same_bits<Signed>(a)[i]); }); }
 INLINE Vec as_float(Ints a) { return same_bits<Vec>(a); }
 INLINE Ints as_ints(Vec a) { return same_bits<Ints>(a); }
@@ -108,12 +112,17 @@ INLINE Ints dot(Ints sum, Ints codes, Ints x) {
     return same_bits<Ints>(same_bits<Shorts>(sum) + (pairs << 8 >> 8) * even + (pairs >> 8) * odd);
 }
 
-// A sum as one int32, and that times a small integer which `multiplier` has prepared.
-INLINE Ints widened(Ints sum) {
-    return same_bits<Ints>((same_bits<Signed>(sum << 16) >> 16) + (same_bits<Signed>(sum) >> 16));
+INLINE Ints high_short(Ints a) { return same_bits<Ints>(same_bits<Signed>(a) >> 16); }
+
+// What `dot` gave, as one int32.
+INLINE Ints widened(Ints sum) { return high_short(sum << 16) + high_short(sum); }
+
+// A lane as two int16: their products added to a sum, their products' low bits, and two numbers' low bits joined.
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return sum + high_short(a << 16) * high_short(b << 16) + high_short(a) * high_short(b);
 }
-INLINE Ints multiplier(Ints a) { return a; }
-INLINE Ints widened(Ints sum, Ints by) { return widened(sum) * by; }
+INLINE Ints times_shorts(Ints a, Ints b) { return same_bits<Ints>(same_bits<Shorts>(a) * same_bits<Shorts>(b)); }
+INLINE Ints pair(Ints low, Ints high) { return (low & splat_int(0xFFFF)) | high << 16; }
 
 // Where it matters, keeps a value in a register and its work in the order written.
 INLINE void pin(Ints&) {}

@@ -93,16 +93,21 @@ float highest(const float* x, Size count) {
     return largest(top) + sum(poison);
 }
 
+constexpr float FLOOR = -60;  // e to less counts as zero, so that later matmuls meet no slow subnormal numbers
+
+// e^d, for d up to 0.
+INLINE Vec weight_of(Vec d) {
+    const Exponential e = exponential(larger(splat(FLOOR), d));
+    return zero_if_less(mul_add(e.power, e.rest, e.power), d, splat(FLOOR));
+}
+
 Mass exponentiate(float* x, float top, Size count) {
-    const Vec floor = splat(-60);  // less counts as zero, so that later matmuls meet no slow subnormal numbers
     Vec total = splat(0), moment = splat(0);
     sweep(count, [&](Size i, Size n) {
-        const Vec d = load_some(x + i, n, -INFINITY) - splat(top), bounded = larger(floor, d);
-        const Exponential e = exponential(bounded);
-        const Vec weight = zero_if_less(mul_add(e.power, e.rest, e.power), d, floor);
+        const Vec d = load_some(x + i, n, -INFINITY) - splat(top), weight = weight_of(d);
         store_some(x + i, n, weight);
         total = total + weight;
-        moment = mul_add(weight, bounded, moment);
+        moment = mul_add(weight, larger(splat(FLOOR), d), moment);
     });
     return {sum(total), sum(moment)};
 }

@@ -5,12 +5,24 @@ constexpr Size VECTORS = GROUP / LANES;
 // Adding this to a small number leaves no bits for its fraction. The number, rounded, is then in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
+// Added to an int16 that shares an int32 with another, this keeps it from borrowing.
+constexpr Word SHORT_BIAS = 0x8000;
+
 inline Size least(Size a, Size b) { return a < b ? a : b; }
+inline float greatest(float a, float b) { return a > b ? a : b; }
+inline Word pair(Word low, Word high) { return (low & 0xFFFF) | high << 16; }
 
 INLINE std::uint32_t read_word(const void* p) {
     std::uint32_t word;
     memcpy(&word, p, sizeof word);
     return word;
+}
+
+// In a register, or GCC would load it again for each use.
+INLINE Vec held(Vec a) {
+    Ints bits = as_ints(a);
+    pin(bits);
+    return as_float(bits);
 }
 
 INLINE Vec magnitude(Vec a) { return as_float(as_ints(a) & splat_int(0x7FFFFFFF)); }
@@ -33,12 +45,12 @@ inline void store_some(float* p, Size count, Vec a) {
 #if defined(__GNUC__)
 // Hides where a pointer points, or GCC would load all the codes before the loop over rows and run out of registers.
 template <class T>
-INLINE void pin(const T*& address) {
+INLINE void pin(T*& address) {
     asm volatile("" : "+r"(address));
 }
 #else
 template <class T>
-INLINE void pin(const T*&) {}
+INLINE void pin(T*&) {}
 #endif
 
 // In this order:
@@ -48,18 +60,25 @@ INLINE void pin(const T*&) {}
 #include "kernels/formats.inl"
 #include "kernels/bricks.inl"
 #include "kernels/rounding.inl"
+#include "kernels/strips.inl"
+#include "kernels/dots.inl"
+#include "kernels/spans.inl"
+#include "kernels/superblocks.inl"
 #include "kernels/packed.inl"
+#include "kernels/shorts.inl"
 
 template <class F>
 constexpr FormatKernels plain(const char* name) {
     return {name, 1, F::BYTES, widen<F>, matvec<F>, few_dots<F>, few_mix<F>,
-            1, 0, nullptr, nullptr, nullptr, nullptr, nullptr};
+            1, 0, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr};
 }
 
 template <class F>
 constexpr FormatKernels packed(const char* name) {
+    using Input = typename Loop<F>::Input;
     return {name, F::VALUES, F::BYTES, nullptr, nullptr, nullptr, nullptr,
-            F::SPAN, sizeof(Rounded<F>), interleave<F>, round_spans<F>, gather<F>, matmul<F>, decode<F>};
+            sizeof(Input::codes), sizeof(Input), interleave<F>, round_all<Input>, gather<Input>, matmul<F>, decode<F>,
+            columns_to_shorts<F>};
 }
 
 constexpr Kernels table(const char* name) {
@@ -68,5 +87,7 @@ constexpr Kernels table(const char* name) {
              packed<Q4_0>("q4_0"), packed<Q5_0>("q5_0"), packed<Q5_1>("q5_1"),
              packed<Q8_0>("q8_0"), packed<Q4_K>("q4_k"), packed<Q5_K>("q5_k"), packed<Q6_K>("q6_k"),
              packed<NVFP4>("nvfp4"), packed<Affine<4>>("affine4"), packed<Affine<8>>("affine8")},
-            dots, mix, narrow, add, norm, gate, rope, temper, highest, exponentiate};
+            dots, mix, narrow, add, norm, gate, rope, temper, highest, exponentiate,
+            {QUICK_SHORTS, key_to_shorts, few_scores, values_to_shorts, weights_to_shorts, short_softmax,
+             short_matmul}};
 }

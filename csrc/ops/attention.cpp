@@ -1,4 +1,6 @@
-// Attention in float32, straight from the cache's pages, with a running softmax: memory does not grow with context.
+// Attention straight from the cache's pages, with a running softmax: memory does not grow with context. The matmuls
+// are in float32, or in int16 where the cache is float16 and that is quicker.
+#include <cfloat>
 #include <cmath>
 
 #include "ops/ops.h"
@@ -6,7 +8,7 @@
 namespace sfumato {
 namespace {
 
-constexpr Size QUERIES = 96;  // most that a task takes
+constexpr Size QUERIES = 128;  // most that a task takes
 constexpr Size AHEAD = 4;
 
 struct Query {
@@ -56,14 +58,13 @@ void fetch(const Kernels& kernels, const Pages& pages, const Byte* const* stored
     for (Size n = 0; n < count; ++n) {
         out[n] = pages.halves ? scratch + n * size : reinterpret_cast<const float*>(stored[n]);
         if (!pages.halves) continue;
-        // One head's vectors lie too far apart for the processor to guess the next.
-        for (Size at = 0; n + AHEAD < count && at < 2 * size; at += 64) prefetch(stored[n + AHEAD] + at);
+        if (n + AHEAD < count) prefetch(stored[n + AHEAD], 2 * size);
         kernels.formats[F16].widen(stored[n], size, scratch + n * size);
     }
 }
 
 // Queries of one request that share a key head, in the order of their positions.
-void attend_tile(const Kernels& kernels, const float* queries, std::vector<Query>& tile, const Pages& pages,
+void attend_in_floats(const Kernels& kernels, const float* queries, std::vector<Query>& tile, const Pages& pages,
                  Size request, Size head, float* out) {
     const Size rows = tile.size(), size = pages.head_size, end = tile.back().last;
     const bool few = rows <= FEW_ROWS;  // as in decoding, which goes at the pace of memory
@@ -101,6 +102,75 @@ void attend_tile(const Kernels& kernels, const float* queries, std::vector<Query
     for (Size r = 0; r < rows; ++r) {
         const float *from = mixed.data() + r * size, inverse = 1 / tile[r].total;
         std::transform(from, from + size, out + tile[r].offset, [=](float value) { return value * inverse; });
+    }
+}
+
+// The same, with a query in each lane, so that the softmax sums nothing across lanes and no key has to be transposed.
+// Few queries would leave the lanes empty, so their matmuls run along the columns instead, to the same exact sums.
+void attend_in_shorts(const Kernels& kernels, const float* queries, std::vector<Query>& tile, const Pages& pages,
+                      Size request, Size head, float* out) {
+    const ShortKernels& shorts = kernels.shorts;
+    const Size lanes = tile.size(), size = pages.head_size, end = tile.back().last;
+    const bool few = lanes <= FEW_ROWS;
+    // Rows a power of two apart would share a few sets of the cache.
+    const Size stride = (pieces(lanes, GROUP) | 1) * GROUP, key_words = size / 2 + GROUP, value_words = size + GROUP;
+    const Size lane_step = few ? value_words : 1, column_step = few ? 1 : stride;  // in `mixed`
+    const Buffer<Word> cached(DEPTH * key_words), weights(DEPTH / 2 * stride), rounded(size / 2 * stride);
+    const Buffer<float> scores(DEPTH * stride), mixed(size * stride);
+    std::vector<float> query_scales(stride), weight_scales(stride);
+    std::vector<float> top(stride, -FLT_MAX), total(stride), shrink(stride);
+    const std::vector<float> ones(size, 1);
+    std::fill_n(rounded.data(), size / 2 * stride, 0);
+    std::fill_n(scores.data(), DEPTH * stride, 0.0f);
+    std::fill_n(mixed.data(), size * stride, 0.0f);
+    for (Size lane = 0; lane < lanes; ++lane) {
+        Word* const words = few ? rounded.data() + lane * size / 2 : cached.data();
+        query_scales[lane] = shorts.key(queries + tile[lane].offset, false, size, words);
+        for (Size i = 0; i < size / 2 && !few; ++i) rounded.data()[i * stride + lane] = words[i];
+    }
+
+    Block blocks[2], *block = &blocks[0], *next = &blocks[1];
+    block->find(pages, request, head, tile.front().first, end);
+    for (; block->count > 0; std::swap(block, next)) {
+        const Size count = block->count, even = count + count % 2;
+        next->find(pages, request, head, block->start + count, end);
+        std::fill(next->keys + next->count, next->keys + DEPTH, block->keys[0]);  // something to prefetch
+        float scales[DEPTH];
+        if (few) {
+            shorts.few_scores(rounded.data(), query_scales.data(), lanes, block->keys, block->values, count, size,
+                              stride, scores.data());
+        } else {
+            for (Size n = 0; n < count; ++n) {
+                prefetch(block->values[n], 2 * size);
+                scales[n] = shorts.key(block->keys[n], true, size, cached.data() + n * key_words);
+            }
+            shorts.matmul({cached.data(), rounded.data(), key_words, 1, count, size / 2, lanes, stride, scales,
+                           query_scales.data(), nullptr, scores.data()});
+        }
+        for (Size lane = 0; lane < lanes; ++lane) {
+            const Size from = std::clamp<Size>(tile[lane].first - block->start, 0, count);
+            for (Size n = 0; n < from; ++n) scores.data()[n * stride + lane] = -INFINITY;
+            for (Size n = std::clamp(tile[lane].last - block->start, from, count); n < even; ++n)
+                scores.data()[n * stride + lane] = -INFINITY;
+        }
+        shorts.softmax(scores.data(), even, lanes, stride, top.data(), total.data(), shrink.data());
+
+        block->values[even - 1] = block->values[count - 1];
+        shorts.values(block->values, next->keys, even, size, value_words, cached.data(), scales);
+        shorts.weights(scores.data(), scales, even, lanes, stride, weights.data(), weight_scales.data());
+        if (few) {
+            for (Size lane = 0; lane < lanes; ++lane)
+                for (Size i = 0; i < size; ++i) mixed.data()[lane * value_words + i] *= shrink[lane];
+            shorts.matmul({weights.data(), cached.data(), 1, stride, lanes, even / 2, size, value_words,
+                           weight_scales.data(), ones.data(), ones.data(), mixed.data()});
+        } else {
+            shorts.matmul({cached.data(), weights.data(), 1, value_words, size, even / 2, lanes, stride, ones.data(),
+                           weight_scales.data(), shrink.data(), mixed.data()});
+        }
+    }
+    for (Size lane = 0; lane < lanes; ++lane) {
+        const float *const from = mixed.data() + lane * lane_step, inverse = 1 / total[lane];
+        for (Size i = 0; i < size; ++i) out[tile[lane].offset + i] = from[i * column_step] * inverse;
     }
 }
 
@@ -142,6 +212,11 @@ void attend(const Machine& machine, const float* queries, Size tokens, Size head
     const Size sharing = heads / pages.kv_heads, each = tokens * sharing, tiles = pieces(each, QUERIES);
     const Size longest = *std::max_element(pages.lengths, pages.lengths + pages.requests) + tokens;
     const Size work = 2 * pages.requests * std::max(each, FEW_ROWS) * pages.kv_heads * pages.head_size * longest;
+    // A causal query gets the same result alone as in a prefill, so both take one road. Alone, rounding a small head
+    // costs more than it saves.
+    const bool in_shorts = machine.kernels.shorts.quick && pages.halves && pages.head_size % BLOCK == 0 &&
+                           (!causal || pages.head_size >= 256);
+    const auto attend_tile = in_shorts ? attend_in_shorts : attend_in_floats;
     machine.run(pages.requests * pages.kv_heads * tiles, work, [&](Size task) {
         const Size request = task / tiles / pages.kv_heads, head = task / tiles % pages.kv_heads;
         const Size length = pages.lengths[request], first = task % tiles * QUERIES;

@@ -9,6 +9,7 @@ namespace sfumato {
 namespace {
 
 constexpr Size COLUMNS = 768;  // most outputs of a task, which keeps its results in L2
+constexpr Size STRIP = 2 * GROUP;  // most outputs that a kernel takes at once
 
 // Up to TILE rows that go to the same expert. A busy expert has several tiles, so no task is much longer than another.
 struct Tile {
@@ -41,7 +42,7 @@ void project_up(const Machine& machine, const Input& input, const Schedule& sche
                 Activation activation, Input& inner) {
     std::vector<Tile> tiles = schedule.tiles;  // the short ones last, so that the threads end together
     std::stable_sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.rows > b.rows; });
-    const Size width = gate_up.rows / 2, step = machine.share(width, tiles.size(), BLOCK, COLUMNS);
+    const Size width = gate_up.rows / 2, step = machine.share(width, tiles.size(), inner.cut(), COLUMNS);
     const Size strips = pieces(width, step), work = schedule.rows.size() * gate_up.rows * gate_up.width;
     machine.run(tiles.size() * strips, work, [&](Size task) {
         const Tile& tile = tiles[task / strips];
@@ -61,7 +62,7 @@ void project_up(const Machine& machine, const Input& input, const Schedule& sche
 // each sum is taken in one order.
 void project_down(const Machine& machine, const Input& inner, const Schedule& schedule, const Matrix& down, Size rows,
                   float* out) {
-    const Size width = down.rows, step = machine.share(width, 1, GROUP, COLUMNS);
+    const Size width = down.rows, step = machine.share(width, 1, STRIP, COLUMNS);
     machine.run(pieces(width, step), schedule.rows.size() * width * down.width, [&](Size task) {
         const Size first = task * step, count = std::min(step, width - first);
         const Buffer<float> result(TILE * count), sums(rows * count);
@@ -90,7 +91,7 @@ void linear(const Machine& machine, const float* x, Size rows, const Parts& weig
         machine.run(count, rows * part.width, [&](Size i) {
             tiles[i].emplace(input, &all[i * height], std::min(height, rows - i * height));
         });
-        const Size step = machine.share(part.rows, count, GROUP, COLUMNS);
+        const Size step = machine.share(part.rows, count, STRIP, COLUMNS);
         machine.run(count * pieces(part.rows, step), rows * part.rows * part.width, [&](Size task) {
             // Tasks that follow each other share their weights, which then come from memory only once.
             const Size tile = task % count, first = task / count * step;

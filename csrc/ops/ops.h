@@ -55,6 +55,7 @@ void merge_and_norm(const Machine& machine, const Stream& stream, const Branch& 
 
 struct Pages {
     Byte *keys, *values;          // [pages, page_size, kv_heads, head_size]
+    bool heads_first;             // if so, the two middle axes change places
     bool halves;                  // float16, or float32
     const std::int32_t* table;    // [requests, table_width]
     const std::int32_t* lengths;  // [requests]
@@ -64,12 +65,13 @@ struct Pages {
     // The earliest token that is seen from `position`.
     Size horizon(Size position) const { return window ? std::max<Size>(0, position - window + 1) : 0; }
 
-    Size token_bytes() const { return kv_heads * head_size * (halves ? 2 : 4); }
+    Size token_bytes() const { return (heads_first ? 1 : kv_heads) * head_size * (halves ? 2 : 4); }
 
     // In bytes.
     Size offset(Size request, Size position, Size head) const {
         const Size page = table[request * table_width + position / page_size];
-        return ((page * page_size + position % page_size) * kv_heads + head) * head_size * (halves ? 2 : 4);
+        const Size token = position % page_size, at = heads_first ? head * page_size + token : token * kv_heads + head;
+        return (page * page_size * kv_heads + at) * head_size * (halves ? 2 : 4);
     }
 };
 

@@ -62,6 +62,11 @@ def tolerance(format):
     return 1e-5 if format in PLAIN else 0.025
 
 
+def exactness(format):
+    """Of self-conditioning, whose matmul may be in int16 if the embedding is packed."""
+    return 1e-5 if format in PLAIN else 5e-4
+
+
 @pytest.mark.parametrize("quantize", [None, "q4_0"])
 def test_the_op_table(ops, quantize):
     ops.cache_dtype = torch.float16 if quantize else torch.float32
@@ -120,7 +125,7 @@ def test_linear(ops, format):
 @pytest.mark.parametrize("format", PLAIN + PACKED)
 def test_the_mean_embedding(ops, format):
     p, weight = torch.rand(7, 300), matrix(format, 300, 512)
-    assert error(ops.expect(p, ops.prepare(weight, "embedding")), REFERENCE.expect(p, weight)) < 1e-5
+    assert error(ops.expect(p, ops.prepare(weight, "embedding")), REFERENCE.expect(p, weight)) < exactness(format)
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16, torch.bfloat16])
@@ -165,7 +170,8 @@ def test_whole_numbers_come_out_exact(ops, format):
     x = torch.randint(-60, 60, (7, weight.shape[1])).float()
     x[:, ::16], x[:, 1::16] = 127, 0  # makes each scale 1
     ours, theirs = ops.linear(x, ops.prepare(weight, "dense")), REFERENCE.linear(x, weight)
-    assert ((ours - theirs).abs() <= 2e-5 * theirs.abs().amax(0)).all()
+    bound = 2e-4 if format == "q4_k" else 2e-5  # its minimums meet sums that are rounded to int16
+    assert ((ours - theirs).abs() <= bound * theirs.abs().amax(0)).all()
 
 
 @pytest.mark.parametrize("format", PACKED)
@@ -228,9 +234,12 @@ def test_a_nan_row_is_routed_within_range(ops):
 # Attention
 
 
-def cache(tokens, length, window=None):
+def cache(tokens, length, window=None, size=32, dtype=torch.float32):
+    """A float16 one lies heads first, as in the engine."""
     count = -(-(length + tokens) // 16)
-    keys, values = torch.randn(2, count, 16, 2, 32)
+    keys, values = torch.randn(2, count, 2, 16, size).to(dtype).transpose(2, 3)
+    if dtype == torch.float32:
+        keys, values = keys.contiguous(), values.contiguous()
     return Pages(keys, values, torch.randperm(count).int()[None], torch.tensor([length], dtype=torch.int32), window)
 
 
@@ -244,6 +253,25 @@ def test_attention_with_large_scores_and_evicted_pages(ops, causal, window):
     assert error(ops.attend(queries, pages, causal, queries), theirs) < 1e-4
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("tokens", "window", "size"), [(1, None, 256), (3, 200, 512), (70, 1, 256), (70, None, 32)])
+def test_attention_on_a_half_cache_is_about_as_exact_as_the_cache(ops, causal, tokens, window, size):
+    queries, pages = 4 * size**-0.5 * torch.randn(tokens, 4, size), cache(tokens, 501, window, size)
+    exact, half = REFERENCE.attend(queries, pages, causal, queries), pages._replace(keys=pages.keys.half())
+    half = half._replace(values=pages.values.half())
+    rounding = error(REFERENCE.attend(queries, half, causal, queries), exact)
+    assert error(ops.attend(queries, half, causal, queries), exact) < 2 * rounding
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("scale", [1e-4, 1, 6e4])
+def test_equal_keys_and_values_overflow_no_sum(ops, tokens, scale):
+    pages, queries = cache(tokens, 400, size=512, dtype=torch.float16), torch.full((tokens, 4, 512), -1.0)
+    pages.keys.fill_(-scale), pages.values.fill_(-scale)
+    pages.keys[pages.table[0, 0]], pages.values[pages.table[0, 0]] = 0, 0
+    assert error(ops.attend(queries, pages, True, queries), REFERENCE.attend(queries, pages, True, queries)) < 5e-4
+
+
 def test_the_half_cache_holds_what_torch_would_round_to(ops):
     projected, wide = torch.randn(9, 6 * 32), cache(9, 40)
     heads = Heads(
@@ -254,10 +282,21 @@ def test_the_half_cache_holds_what_torch_would_round_to(ops):
     assert torch.equal(half.keys, wide.keys.half()) and torch.equal(half.values, wide.values.half())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_nan_key_reaches_the_rows_that_see_it(ops, dtype):
-    queries, pages = torch.randn(8, 4, 32), cache(8, 300)
-    pages = pages._replace(keys=pages.keys.to(dtype), values=pages.values.to(dtype))
+CACHES = [(32, torch.float32), (32, torch.float16), (256, torch.float16)]  # head sizes and types
+
+
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("part", [0, 1])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_key_or_value_that_is_not_finite_reaches_a_lone_row(ops, kind, part, bad):
+    queries, pages = torch.ones(1, 4, kind[0]), cache(1, 300, None, *kind)
+    pages[part][pages.table[0, 3], 5, :, 7] = bad
+    assert not ops.attend(queries, pages, True, queries).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_nan_key_reaches_the_rows_that_see_it(ops, kind):
+    queries, pages = torch.randn(8, 4, kind[0]), cache(8, 300, None, *kind)
     pages.keys[pages.table[0, 304 // 16], 304 % 16] = torch.nan
     assert ops.attend(queries, pages, True, queries).isnan().any(1).tolist() == [False] * 4 + [True] * 4
 
@@ -293,8 +332,8 @@ def test_predict_on_peaked_medium_and_flat_rows(ops, format):
     near = log_p >= log_p.amax(1, keepdim=True) - 10
     dense = (near.sum(1) > 8192) | ((p * near).sum(1) < 0.95)
     assert dense.any() and (near.sum(1) == 1).any() and (~dense & (near.sum(1) > 500)).any()
-    assert error(expected, ((p * (near | dense[:, None])) @ values.double()).float()) < 2e-4
-    assert error(ops.expect(p, embedding), (p @ values.double()).float()) < 1e-5
+    assert error(expected, ((p * (near | dense[:, None])) @ values.double()).float()) < max(2e-4, exactness(format))
+    assert error(ops.expect(p, embedding), (p @ values.double()).float()) < exactness(format)
 
 
 def test_predict_in_several_rounds_at_the_real_vocabulary(ops):
@@ -372,11 +411,11 @@ def test_a_row_does_not_depend_on_its_batch(ops, format):
         assert torch.equal(torch.cat([results(rows) for rows in x[:32].split(size)]), together[:32])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("kind", CACHES)
 @pytest.mark.parametrize("window", [None, 150])
-def test_tokens_attend_alike_one_by_one_and_in_a_prompt(ops, dtype, window):
-    projected, angles, pages = torch.randn(300, 10 * 32), torch.randn(300, 16), cache(300, 0, window)
-    pages = pages._replace(keys=pages.keys.to(dtype), values=pages.values.to(dtype))
+def test_tokens_attend_alike_one_by_one_and_in_a_prompt(ops, kind, window):
+    projected, angles = torch.randn(300, 10 * kind[0]), torch.randn(300, kind[0] // 2)
+    pages = cache(300, 0, window, *kind)
 
     def attended(size):
         for first in range(0, 300, size):
@@ -385,7 +424,7 @@ def test_tokens_attend_alike_one_by_one_and_in_a_prompt(ops, dtype, window):
             yield ops.attend(ops.store(projected[rows], heads, seen), seen, True, projected)
 
     alone = torch.cat(list(attended(1)))
-    assert all(torch.equal(torch.cat(list(attended(size))), alone) for size in (7, 300))
+    assert all(torch.equal(torch.cat(list(attended(size))), alone) for size in (2, 7, 300))
 
 
 @pytest.mark.parametrize("format", FORMATS)

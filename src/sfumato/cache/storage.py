@@ -26,13 +26,21 @@ class AttentionMetadata(NamedTuple):
 
 class KVStorage:
     def __init__(
-        self, config: ModelConfig, context: int, sizes: tuple[int, int], device: torch.device, dtype: torch.dtype
+        self,
+        config: ModelConfig,
+        context: int,
+        sizes: tuple[int, int],
+        device: torch.device,
+        dtype: torch.dtype,
+        heads_first: bool = False,
     ) -> None:
+        """`heads_first` changes how a page lies in memory, and not its shape."""
         self.device, self._max_pages = device, pages_for(context + config.lookahead)
-        self.layers = [
-            _zeros((2, sizes[bool(layer.window)], PAGE, layer.kv_heads, layer.head_size), device, dtype)
-            for layer in config.layers
-        ]
+        self.layers = []
+        for layer in config.layers:
+            page = (layer.kv_heads, PAGE) if heads_first else (PAGE, layer.kv_heads)
+            pages = _zeros((2, sizes[bool(layer.window)], *page, layer.head_size), device, dtype)
+            self.layers.append(pages.transpose(2, 3) if heads_first else pages)
         self._parts = [
             (pages[0], pages[1], layer.window) for pages, layer in zip(self.layers, config.layers, strict=True)
         ]

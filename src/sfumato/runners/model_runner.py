@@ -35,7 +35,7 @@ class ModelRunner:
         self.model, self.config, self.context, self.device = model, model.config, context, model.ops.device
         self.chunk = chunk or chunk_for(self.device)
         sizes = pool_sizes(self.config, context, self.chunk, slots)
-        self.storage = KVStorage(self.config, context, sizes, self.device, model.ops.cache_dtype)
+        self.storage = KVStorage(self.config, context, sizes, self.device, model.ops.cache_dtype, model.ops.heads_first)
         self.cache = CacheManager(self.config, sizes, self.storage)
         self.runs_ahead = self._graphs = model.ops.capturable
         self._graph_rows = max(graph_rows(self.config, self.device, slots), MAX_BATCH)

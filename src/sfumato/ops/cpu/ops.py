@@ -24,6 +24,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, 
 
 class CpuOps(Ops):
     name = "cpu"
+    heads_first = True  # a task reads one head, and memory is read fastest in order
 
     def __init__(
         self,
