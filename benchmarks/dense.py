@@ -31,7 +31,7 @@ def our_speeds(llm, seed):
         # Fresh ids, so that nothing is cached. A reply that stops early is drawn again.
         while True:
             ids, start = draw.choices(range(vocab // 100, vocab), k=prompt), time.perf_counter()
-            reply = llm.generate(ids, max_tokens=tokens, temperature=0)
+            reply = llm.generate(ids, max_tokens=tokens, temperature=0, lookup=False)
             if len(reply.token_ids) == tokens:
                 return max(prompt, tokens) / (time.perf_counter() - start)
 

@@ -166,7 +166,7 @@ def width(server, options):
         def run(mode, clients=clients):
             # Token ids, each client's own: alike ones would share their experts.
             prompts = [{"prompt": [2, rng.randrange(2000, config.vocab)]} for _ in range(clients)]
-            settings = {"max_tokens": tokens, "sfumato": {"mode": mode, "steps": 1}}
+            settings = {"max_tokens": tokens, "sfumato": {"mode": mode, "steps": 1, "lookup": False}}
             seconds, results = together(server, clients, "/v1/completions", [one | settings for one in prompts])
             return seconds / statistics.mean(reply["sfumato"]["forward_passes"] for _, reply in results)
 
