@@ -59,6 +59,7 @@ class Reply:
     repairs: int = 0  # times that a canvas broke a rule
     notes: list[str] = field(default_factory=list)  # a sentence for each fallback
     parsed: Any = None  # with a schema and "stop": the instance of the class, or the JSON value
+    mode: str = ""  # the one that wrote it, which is never "auto"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypedDict, get_args
 from sfumato.config import MAX_STEPS, SamplerConfig, check_integer, check_number
 from sfumato.errors import OptionError
 
-Mode = Literal["diffusion", "causal", "verified"]
+Mode = Literal["auto", "diffusion", "causal", "verified"]
 Messages = Sequence[Mapping[str, Any]]
 Schema = Mapping[str, Any] | str | bool | object  # a JSON Schema, its text, or any type that pydantic takes
 ToolChoice = str | Mapping[str, Any]
@@ -58,7 +58,7 @@ def _check_salt(name: str, salt: object) -> None:
 
 
 check_flag = _such("True or False", lambda value: isinstance(value, bool))
-_MODES = "{}, {} or {}".format(*map(repr, get_args(Mode)))
+_MODES = "{}, {}, {} or {}".format(*map(repr, get_args(Mode)))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -70,9 +70,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = _option(
         "request", "End the answer before this.", _such("a non-empty string or a list of them", _are_stops)
     )
-    mode: Mode | None = _option(
-        "request", f"{_MODES}. Default: the model's own.", _such(_MODES, get_args(Mode).__contains__)
-    )
+    mode: Mode | None = _option("request", f"{_MODES}. Default: auto.", _such(_MODES, get_args(Mode).__contains__))
+    lookup: bool | None = _option("request", "In causal mode, draft from text that repeats. Default: on.", check_flag)
     logprobs: int | None = _option("request", "Alternatives to report for each token.", _integer(0, MAX_ALTERNATIVES))
     cache_salt: str | None = _option("request", "Share cached prompts only with requests of this salt.", _check_salt)
     progress: Progress | None = _option(
@@ -169,6 +168,7 @@ def options_of(scope: Scope) -> dict[str, Field[Any]]:
 class _Tuning(TypedDict, total=False):
     cache_salt: str | None
     progress: Progress | None
+    lookup: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

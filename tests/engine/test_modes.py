@@ -48,11 +48,11 @@ def drafting(monkeypatch, guess):
     """Random weights never draft well. This has a real draft made, and then swaps in `guess(position)`."""
 
     class Guessing(CanvasDrafter):
-        def propose(self, state):
-            yield from super().propose(state)
-            return guess(len(state.completion.ids))
+        def propose(self):
+            yield from super().propose()
+            return guess(len(self.state.completion.ids))
 
-    monkeypatch.setitem(DECODERS, "verified", SpeculativeDecoder(Guessing()))
+    monkeypatch.setitem(DECODERS, "verified", SpeculativeDecoder(Guessing))
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sfumato.cli.tasks import prompt_of
+from sfumato.cli.tasks import request_of
 from sfumato.cli.trace import Trace
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class TraceRecorder:
     mode: str
 
     def reply(self, case: int, prompt: Any, keywords: dict[str, Any], events: "list[Event]") -> None:
-        self.trace.begin(self.llm, prompt_of(self.llm, prompt, **keywords), keywords.get("mode"))
+        self.trace.begin(self.llm, request_of(self.llm, prompt, **keywords))
         self._add(Case(self.task, self.mode, case), *events)
 
     def score(self, case: int, correct: bool, expected: str) -> None:

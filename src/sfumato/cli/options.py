@@ -98,6 +98,7 @@ class WritingOptions:
     max_tokens: Annotated[int | None, _reply(metavar="N", min=1, help=OPTIONS["max_tokens"].metadata["help"])] = None
     seed: Annotated[int | None, _reply(metavar="N", help=OPTIONS["seed"].metadata["help"])] = None
     mode: Annotated[str | None, _reply(metavar="NAME", help=OPTIONS["mode"].metadata["help"])] = None
+    lookup: Annotated[bool | None, _reply("--lookup/--no-lookup", help=OPTIONS["lookup"].metadata["help"])] = None
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given. Call it before the model loads, since it reads and checks any files."""
@@ -110,7 +111,7 @@ class WritingOptions:
     def note_unused(self, llm: "LLM") -> None:
         """A reply's notes name the filters and penalties that it had no use for."""
         params = SamplingParams(**self._own())
-        if params.temperature and not llm.processor.decoder(params).samples_tokens:  # 0 acts, by fixing the seed
+        if params.temperature and not llm.processor.may_sample_tokens(params.mode):  # 0 acts, by fixing the seed
             complain("--temperature does not act on a canvas: use --t-min and --t-max, or another --mode")
 
     def _own(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What commands need and `LLM` does not offer: the events of infill and edits, and a prompt's ids for a trace."""
+"""What commands need and `LLM` does not offer: the events of infill and edits, and a checked request for a trace."""
 
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sfumato.params import SamplingParams
 
 if TYPE_CHECKING:
+    from sfumato.decoding import Request
     from sfumato.editing.infill import Strategy
     from sfumato.engine import Prompt
     from sfumato.llm import LLM
@@ -28,11 +29,6 @@ def edit(llm: "LLM", text: str, instruction: str, lines: tuple[int, int] | None,
     return llm.loop.stream(edit(llm.processor, text, instruction, lines, SamplingParams(**options), drafts=True))
 
 
-def prompt_of(llm: "LLM", prompt: "Prompt", **options: Any) -> list[int]:
-    """The ids that the model will read, after every check."""
-    return llm.processor.request(prompt, SamplingParams(**options)).prompt
-
-
-def mode_of(llm: "LLM", asked: str | None) -> str:
-    """The mode that a reply is written in, which by default is up to the model."""
-    return asked or llm.processor.defaults.mode or "causal"
+def request_of(llm: "LLM", prompt: "Prompt", **options: Any) -> "Request":
+    """After every check: the ids that the model will read, and the mode that it will write in."""
+    return llm.processor.request(prompt, SamplingParams(**options))

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import sfumato
 from sfumato.cli.output_files import Output
-from sfumato.cli.tasks import mode_of
 
 if TYPE_CHECKING:
+    from sfumato.decoding import Request
     from sfumato.llm import LLM
     from sfumato.outputs import Event
 
@@ -48,10 +48,10 @@ class Trace:
             with self._output.errors_named():
                 self._opened().close()
 
-    def begin(self, llm: "LLM", prompt_ids: list[int], mode: str | None) -> None:
+    def begin(self, llm: "LLM", request: "Request") -> None:
         self._llm = llm
         header = {"format": "sfumato-trace", "version": VERSION, "sfumato": sfumato.__version__}
-        self._write({**header, "backend": llm.backend, "prompt_ids": prompt_ids, "mode": mode_of(llm, mode)})
+        self._write({**header, "backend": llm.backend, "prompt_ids": request.prompt, "mode": request.params.mode})
 
     def add(self, event: "Event") -> None:
         record = {"event": type(event).__name__.lower(), **as_data(event, self._llm)}

@@ -88,3 +88,7 @@ def step_canvas(state: DecodeState, canvas: CanvasState) -> Task[Draft, StepResu
         text = state.completion.preview(result.best[len(state.context) - state.encoded :])
         yield Draft(state.canvases - 1, canvas.steps - 1, *result[:4], text)
     return result
+
+
+def canvas_rows(runner: ModelRunner, most_tokens: int) -> int:
+    return runner.config.canvas

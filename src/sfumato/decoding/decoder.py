@@ -85,6 +85,7 @@ class DecodeState:
             logprobs=done.logprobs,
             stop_string=done.parser.stop_string if done.parser else None,
             repairs=self.repairs,
+            mode=self.params.mode or "",
             notes=[*self.notes, *done.notes],
         )
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
-from sfumato.decoding import DecodeState, Request, Task
+from sfumato.decoding import DecodeState, Request, Task, decoder_for
+from sfumato.decoding.auto import Forecast
 from sfumato.engine import InputProcessor
 from sfumato.errors import OptionError
 from sfumato.outputs import Commit, Draft, Reply, Timings, Usage
@@ -15,13 +16,15 @@ Preview = Callable[[Draft, list[int]], str]  # a draft's text, given the tokens 
 
 
 class Attempts:
-    def __init__(self, processor: InputProcessor, name: str, given: SamplingParams, drafts: bool) -> None:
+    def __init__(
+        self, processor: InputProcessor, name: str, given: SamplingParams, drafts: bool, forecast: Forecast
+    ) -> None:
         processor.require_canvas(name)
         if foreign := [option for option, value in given.given("answer").items() if value is not False]:
             raise OptionError(f"there is no option {foreign[0]!r} for {name}")
-        self.processor, self.params, self._drafts = processor, processor.resolve(given), drafts
+        self.processor, self.params, self._drafts = processor, processor.resolve(given, forecast), drafts
         self.replies: list[Reply] = []
-        self.notes, self.began = processor.unused(given), time.perf_counter()
+        self.notes, self.began = processor.unused(given, self.params), time.perf_counter()
         self.passes = self.canvases = 0  # the passes are those outside any reply
 
     def write(
@@ -30,7 +33,7 @@ class Attempts:
         """Passes on drafts, with `preview`'s text, but no commit."""
         request = Request(prompt, params, budget, self.processor.stop_ids, pins=pins, drafts=self._drafts)
         state = DecodeState(self.processor.runner, request)
-        task, result = self.processor.decoder(params).decode(state), None
+        task, result = decoder_for(params).decode(state), None
         while True:
             try:
                 item = task.send(result)

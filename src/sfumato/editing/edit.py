@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 
 from sfumato.config import check_integer
 from sfumato.decoding import Task
+from sfumato.decoding.auto import edit_of
 from sfumato.editing.attempts import Attempts
 from sfumato.editing.passage import EDIT, INSTRUCTION, Passage
 from sfumato.editing.surroundings import checked_text, fitted, line_end, with_line_feeds
@@ -15,6 +16,7 @@ from sfumato.errors import ContextError, OptionError, PromptError
 from sfumato.outputs import Commit, Draft, Event, Finished
 from sfumato.params import SamplingParams
 
+_CHARACTERS_A_TOKEN = 3  # in code
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # `splitlines` also cuts at form feeds and the like
 
 
@@ -42,7 +44,8 @@ def rewrite(
     drafts: bool = False,
 ) -> Task[Event, None]:
     """The reply's text is the new region, or with `whole` the file. If it is cut off, it is the old one."""
-    attempts, tokenizer = Attempts(processor, "edit", params, drafts), processor.tokenizer
+    forecast = edit_of(1 + len(checked_text(region, "text")) // _CHARACTERS_A_TOKEN)
+    attempts, tokenizer = Attempts(processor, "edit", params, drafts, forecast), processor.tokenizer
     if not checked_text(instruction, "instruction").strip():
         raise PromptError("the instruction is empty")
     if params.stops:

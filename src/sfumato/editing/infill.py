@@ -15,6 +15,7 @@ from typing import Literal, Never, get_args
 
 from sfumato.config import check_integer
 from sfumato.decoding import DECODERS, Task
+from sfumato.decoding.auto import HOLE
 from sfumato.decoding.passes import Forward
 from sfumato.editing.attempts import Attempts
 from sfumato.editing.hole import MARK, Hole, end_of_hole, unfenced
@@ -121,8 +122,11 @@ class Filler:
         length: int | None = None,
         drafts: bool = False,
     ) -> None:
-        self.processor, self.attempts = processor, Attempts(processor, "infill", given, drafts)
-        self.params, self.strategy = self.attempts.params, strategy or ("anchor" if length is None else "slots")
+        self.processor, self.strategy = processor, strategy or ("anchor" if length is None else "slots")
+        if self.strategy == "slots" and given.mode in (None, "auto"):
+            given = given.updated({"mode": "diffusion"})
+        self.attempts = Attempts(processor, "infill", given, drafts, HOLE)
+        self.params = self.attempts.params
         if self.strategy not in get_args(Strategy) or (length is not None and self.strategy != "slots"):
             raise OptionError(f"strategy must be 'slots', or 'anchor' without a length, not {strategy!r:.40}")
         if self.strategy == "slots" and self.params.mode != "diffusion":

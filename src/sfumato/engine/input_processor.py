@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sfumato.config import check_integer
-from sfumato.decoding import DECODERS, Decoder, Request, Task
+from sfumato.decoding import DECODERS, Request, Task, decoder_for
+from sfumato.decoding.auto import CHAT, STRUCTURED, Forecast, default_mode, quicker_mode
 from sfumato.errors import CheckpointError, ContextError, OptionError, PromptError
 from sfumato.outputs import Event
-from sfumato.params import Messages, SamplingParams
+from sfumato.params import Messages, Mode, SamplingParams
 from sfumato.runners.model_runner import ModelRunner
 from sfumato.structured.request import Structure
 from sfumato.text import ChatFormat, Tokenizer
@@ -27,7 +28,8 @@ class InputProcessor:
     ) -> None:
         """`defaults` and `stop_ids` are the checkpoint's. A model without a tokenizer has no chat format."""
         self.runner, self.config, self.context = runner, runner.config, runner.context
-        self.defaults = SamplingParams(mode="diffusion" if self.config.canvas else "causal").updated(defaults.given())
+        looks_up = runner.model.ops.name != "reference"  # whose sums depend on how many rows a pass has
+        self.defaults = SamplingParams(mode=default_mode(runner), lookup=looks_up).updated(defaults.given())
         self.stop_ids = stop_ids | (chat_format.stop_ids if chat_format else frozenset())
         self.has_tokenizer = chat_format is not None
         self._structure = None if chat_format is None else Structure(chat_format, self.config.vocab, self.stop_ids)
@@ -48,10 +50,11 @@ class InputProcessor:
 
     def generate(self, prompt: Prompt, params: SamplingParams, drafts: bool = False) -> Task[Event, None]:
         """With `drafts`, the task yields a Draft after each step."""
-        return self.decoder(params).generate(self.runner, self.request(prompt, params, drafts))
+        request = self.request(prompt, params, drafts)
+        return decoder_for(request.params).generate(self.runner, request)
 
     def request(self, prompt: Prompt, given: SamplingParams, drafts: bool = False) -> Request:
-        params, is_chat = self.resolve(given), isinstance(prompt, str) or _has_messages(prompt)
+        params, is_chat = self.resolve(given, *self._forecast(given)), isinstance(prompt, str) or _has_messages(prompt)
         if not is_chat and (names := [name for name in _NEED_MESSAGES if getattr(params, name)]):
             raise OptionError(f"{names[0]} is part of the chat format; a prompt of token ids is used as it is")
         stop_ids = frozenset(self.check_ids(params.stop_token_ids or [], "stop_token_ids", may_be_empty=True))
@@ -71,7 +74,7 @@ class InputProcessor:
             notes.append("stop_token_ids and ignore_eos were ignored: the reply ends where its form is complete")
         pins, parser = self._pins(params, ids), plan.parser(ids)
         is_new = is_chat and not params.continue_final_message  # one that is begun may already be whole
-        rules, notes = plan.rules(ids, pins, is_new), [*notes, *plan.notes, *self.unused(given)]
+        rules, notes = plan.rules(ids, pins, is_new), [*notes, *plan.notes, *self.unused(given, params)]
         return Request(ids, params, self.budget(ids, params), stop_ids, parser, rules, pins, drafts, notes)
 
     def conversation(self, prompt: Any, params: SamplingParams, note: str, context: int | None) -> Rendered:
@@ -84,24 +87,31 @@ class InputProcessor:
             _messages(prompt), think, params.tools, note, context, continues, most
         )
 
-    def decoder(self, params: SamplingParams) -> Decoder:
-        return DECODERS[params.mode or self.defaults.mode or "causal"]
+    def may_sample_tokens(self, mode: Mode | None) -> bool:
+        """Whether temperature, filters and penalties can act on a reply that is asked for in this mode."""
+        return self._asked(mode) == "auto" or DECODERS[self._asked(mode)].samples_tokens
 
-    def resolve(self, given: SamplingParams) -> SamplingParams:
-        """With the decoder's and the checkpoint's defaults for what was not given, and with a seed."""
-        decoder = self.decoder(given)
-        for name in [f"mode {given.mode!r}"] * decoder.needs_canvas + [*given.given("canvas")]:
+    def resolve(self, given: SamplingParams, forecast: Forecast = CHAT, most: int | None = None) -> SamplingParams:
+        """With a mode, a seed, and the decoder's and the checkpoint's defaults for what was not given.
+
+        `most` is any bound on the reply's tokens besides `max_tokens`.
+        """
+        if (mode := self._asked(given.mode)) == "auto":
+            most = min(filter(None, (most, given.max_tokens)), default=None)
+            mode = "diffusion" if given.given("canvas") or given.pins else quicker_mode(self.runner, forecast, most)
+        decoder = DECODERS[mode]
+        for name in [f"mode {mode!r}"] * decoder.needs_canvas + [*given.given("canvas")]:
             self.require_canvas(name)
-        params = self.defaults.updated(decoder.defaults.given() | given.given())
+        params = self.defaults.updated(decoder.defaults.given() | given.given() | {"mode": mode})
         # Between its canvases, a diffusion model samples tokens at the temperature that its steps end near.
         temperature = params.sampler.t_min if self.config.canvas else 0.0
         seed = 0 if given.temperature == 0 else secrets.randbits(32)  # a canvas starts from noise at any temperature
         return params.updated({"temperature": temperature, "seed": seed} | params.given())
 
-    def unused(self, given: SamplingParams) -> list[str]:
+    def unused(self, given: SamplingParams, resolved: SamplingParams) -> list[str]:
         """A note, if filters or penalties were asked of a mode that has no use for them."""
         names = [name for name in given.given("tokens") if name != "temperature"]
-        idle = names and not self.decoder(given).samples_tokens
+        idle = names and not decoder_for(resolved).samples_tokens
         return [f"a canvas is not sampled with {' or '.join(names)}; the causal and verified modes are"] if idle else []
 
     def require_canvas(self, what: str) -> None:
@@ -134,6 +144,13 @@ class InputProcessor:
             if type(token) is not int or not 0 <= token < self.config.vocab:
                 raise PromptError(f"{token!r:.40} in the {name} is not a token id (0 to {self.config.vocab - 1:,})")
         return list(ids)
+
+    def _asked(self, mode: Mode | None) -> Mode:
+        return (self.defaults.mode or "auto") if mode in (None, "auto") else mode
+
+    def _forecast(self, given: SamplingParams) -> tuple[Forecast, int | None]:
+        is_formal = given.given().keys() & {"schema", "regex", "choices"} or given.tool_choice == "required"
+        return STRUCTURED if is_formal and not given.think else CHAT, None
 
     def _pins(self, params: SamplingParams, prompt: list[int]) -> dict[int, int]:
         """Text takes as many positions as it has tokens."""

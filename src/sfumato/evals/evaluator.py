@@ -14,8 +14,8 @@ if TYPE_CHECKING:  # files are read and checked before torch is imported
     from sfumato.llm import LLM
 
 MODES: dict[str, dict[str, Any]] = {
-    "diffusion": {},
-    "causal": {"mode": "causal"},
+    "diffusion": {"mode": "diffusion"},
+    "causal": {"mode": "causal", "lookup": False},
     "verified": {"mode": "verified"},
     "one-step": {"steps": 1},
 }

@@ -44,6 +44,7 @@ def adapt(model: Model, adapter: Adapter) -> None:
         apply_changes(model, {name: change for name, change in encoder.items() if ".layers." in name})
         model.layers, model.encoder_layers = layers, copies
     apply_changes(model, changes)
+    model.has_adapter = True
 
 
 def apply_changes(model: Model, changes: Changes) -> None:

@@ -48,6 +48,8 @@ class Layer(nn.Module):
 class Model(nn.Module):
     """A causal language model. Weights are left unset: `models.weights` fills them."""
 
+    has_adapter = False
+
     def __init__(self, config: ModelConfig, ops: Ops, layers: Iterable[Layer], tied_head: bool = True) -> None:
         super().__init__()
         self.config, self.ops = config, ops

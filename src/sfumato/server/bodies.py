@@ -96,6 +96,7 @@ class Extensions(_CanvasOptions):
     model_config = ConfigDict(extra="forbid", title="SfumatoOptions")
 
     mode: Mode | None = None
+    lookup: bool | None = None
     # For chat:
     think_budget: int | None = None
     regex: str | None = None

@@ -184,7 +184,7 @@ class GenerationRequest:
         """
         sent = self.body.token_options() if isinstance(self.body, SamplingBody) else {}
         mode = self.body.sfumato.mode if self.body.sfumato else None
-        if processor.decoder(SamplingParams(mode=mode)).samples_tokens:
+        if processor.may_sample_tokens(mode):
             return sent
         return {"temperature": 0.0} if sent.get("temperature") == 0 else {}
 

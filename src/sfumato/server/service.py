@@ -118,7 +118,7 @@ class RequestHandle:
         report: dict[str, Any] = {"ignored": self.request.ignored(self.service.processor), "notes": list(self.notes)}
         if isinstance(result, Reply):
             report["notes"] += result.notes
-            report |= {"seed": result.seed, "steps": result.steps, "repairs": result.repairs}
+            report |= {"mode": result.mode, "seed": result.seed, "steps": result.steps, "repairs": result.repairs}
         return report | ({"forward_passes": result.forward_passes} if result else {})
 
     async def close(self) -> None:

@@ -145,7 +145,8 @@ def _real_reply(llm: "LLM", usual: str, prompt: str | None, steps: int | None) -
         return None
     if model.ops.device.type != "cpu":
         llm.generate([0], max_tokens=1, steps=1)  # compiles and captures
-    return llm.generate(usual if prompt is None else prompt, max_tokens=model.config.canvas, seed=0, steps=steps)
+    prompt_or_usual = usual if prompt is None else prompt
+    return llm.generate(prompt_or_usual, max_tokens=model.config.canvas, seed=0, steps=steps, mode="diffusion")
 
 
 def _table(report: dict[str, Any]) -> str:

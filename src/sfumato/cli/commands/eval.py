@@ -19,7 +19,6 @@ from sfumato.cli.options import ModelOptions, WritingOptions, with_option_groups
 from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.table import Table
 from sfumato.cli.render.terminal import complain
-from sfumato.cli.tasks import mode_of
 from sfumato.cli.trace import Trace
 from sfumato.errors import OptionError
 from sfumato.evals.tables import score_cells
@@ -54,7 +53,7 @@ class EvalOptions(WritingOptions):
     def modes_for(self, llm: "LLM") -> list[str]:
         from sfumato.evals.evaluator import MODES
 
-        modes = self.modes() or [mode_of(llm, None)]
+        modes = self.modes() or ["diffusion" if llm.processor.config.canvas else "causal"]
         if modes == ["all"]:
             modes = list(MODES) if llm.processor.config.canvas else ["causal"]
         for mode in (mode for mode in modes if mode != "causal"):

@@ -16,7 +16,7 @@ from sfumato.cli.model_files import model_files
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, form_option, with_option_groups
 from sfumato.cli.prompts import note_unread_input, read_prompt
 from sfumato.cli.render.show import show_reply
-from sfumato.cli.tasks import prompt_of
+from sfumato.cli.tasks import request_of
 from sfumato.cli.trace import Trace, as_data
 from sfumato.errors import OptionError
 
@@ -86,7 +86,7 @@ def run(
         if prompt is not None and file is None:
             note_unread_input("prompt")
         if log:
-            log.begin(llm, prompt_of(llm, messages, **keywords), options.mode)
+            log.begin(llm, request_of(llm, messages, **keywords))
         reply = show_reply(llm, messages, keywords, log, answer=not as_json, slow=slow)
     if as_json:
         print(json.dumps(as_data(reply, llm) | {"backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)

@@ -15,7 +15,7 @@ from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.terminal import can_draw, complain, note, sanitize
 from sfumato.cli.render.views import LiveView, PlainView
 from sfumato.cli.signals import interruptible
-from sfumato.cli.tasks import Events, mode_of
+from sfumato.cli.tasks import Events
 from sfumato.cli.trace import Trace
 from sfumato.outputs import UNMET, UNSETTLED, UNSOLVED, Commit, Draft, Event, Finished, Reply
 
@@ -54,7 +54,7 @@ def show_reply(
     elif not (reply.text or reply.tool_calls):
         complain("the answer is empty" + ("; the model wrote only a thought" if reply.thought else ""))
     if answer:
-        _report_speed(reply, llm, keywords)
+        _report_speed(reply, llm)
     return reply
 
 
@@ -69,7 +69,7 @@ def show_work(llm: "LLM", start: Callable[..., Events], keywords: dict[str, Any]
     unsolved, unsettled = ([one for one in reply.notes if words in one] for words in (UNSOLVED, UNSETTLED))
     doubts = unsolved or [*filter(None, [_cut_off(reply, llm, keywords)])] or unsettled
     _report_notes([one for one in reply.notes if one not in doubts and "was cut off" not in one], keywords)
-    _report_speed(reply, llm, keywords)
+    _report_speed(reply, llm)
     return reply, "; ".join(doubts)
 
 
@@ -121,16 +121,16 @@ def _cut_off(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> str:
     return f"the reply was cut off after {_count(tokens, 'token')} by {limit}"
 
 
-def _report_speed(reply: Reply, llm: "LLM", keywords: dict[str, Any]) -> None:
+def _report_speed(reply: Reply, llm: "LLM") -> None:
     if not sys.stdout.isatty():
         return
     rate = reply.timings.tokens_per_second
     figures = [_count(reply.usage.completion_tokens, "token"), f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s"]
-    if mode_of(llm, keywords.get("mode")) == "diffusion":
+    if reply.mode == "diffusion":
         figures += [_count(reply.steps, "step"), *[_count(reply.repairs, "repair")] * bool(reply.repairs)]
     elif llm.processor.config.canvas:  # without one, the passes are just the tokens again
         figures.append(_count(reply.forward_passes, "pass", "es"))
-    note(" · ".join([*figures, f"{llm.backend} back end"]))
+    note(" · ".join([*figures, reply.mode, f"{llm.backend} back end"]))
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

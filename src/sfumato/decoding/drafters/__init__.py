@@ -9,9 +9,14 @@ from sfumato.params import SamplingParams
 
 
 class Drafter(ABC):
+    """One is made for each reply."""
+
     needs_canvas = False
     defaults = SamplingParams()  # in place of the checkpoint's
 
+    def __init__(self, state: DecodeState) -> None:
+        self.state = state
+
     @abstractmethod
-    def propose(self, state: DecodeState) -> Task[Draft, list[int]]:
+    def propose(self) -> Task[Draft, list[int]]:
         """Tokens that may follow `state.context`. It adds its own passes to `state.passes`."""

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 from sfumato.decoding.canvas import next_canvas, step_canvas
-from sfumato.decoding.decoder import DecodeState
 from sfumato.decoding.drafters import Drafter
 from sfumato.decoding.passes import Task
 from sfumato.outputs import Draft
@@ -17,8 +16,9 @@ class CanvasDrafter(Drafter):
     needs_canvas = True
     defaults = SamplingParams(steps=4)  # a draft has only to be likely
 
-    def propose(self, state: DecodeState) -> Task[Draft, list[int]]:
+    def propose(self) -> Task[Draft, list[int]]:
         """The last token has not been encoded unless it is the prompt's, so it is pinned at the canvas's start."""
+        state = self.state
         known = len(state.context) - state.encoded
         canvas = next_canvas(state, replace(state.params.sampler, stability_threshold=0))
         while True:

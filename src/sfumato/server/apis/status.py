@@ -60,7 +60,7 @@ def _card(service: Service) -> dict[str, Any]:
         "owned_by": "sfumato",
         "context_length": context,
         "max_model_len": context,
-        "modes": [mode for mode, decoder in DECODERS.items() if has_canvas or not decoder.needs_canvas],
+        "modes": ["auto", *(mode for mode, decoder in DECODERS.items() if has_canvas or not decoder.needs_canvas)],
         # Mercury's
         "name": name,
         "description": _DESCRIPTION,
