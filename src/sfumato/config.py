@@ -10,6 +10,7 @@ MAX_STEPS = 4096
 MAX_BATCH = 16  # requests that share a pass
 Activation = Literal["silu", "gelu_tanh"]
 _CAUSAL_LOOKAHEAD = 64
+_SHORT_CANVASES = (64, 128)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,14 @@ class ModelConfig(ABC):
     def lookahead(self) -> int:
         """The most rows that one pass writes past a sequence's end: a canvas, or a draft that is being verified."""
         return self.canvas or _CAUSAL_LOOKAHEAD
+
+    @property
+    def short_canvases(self) -> tuple[int, ...]:
+        """The rows that a canvas may have in place of its own, the fewest first.
+
+        A model learns on one length, and another may cost it steps. So each at least halves the work of a step.
+        """
+        return tuple(rows for rows in _SHORT_CANVASES if 2 * rows <= self.canvas)
 
 
 @dataclass(frozen=True)

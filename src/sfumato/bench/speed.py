@@ -111,9 +111,10 @@ class Bench:
 
         return timed
 
-    def reply(self, steps: int) -> Reply:
-        """One canvas in exactly `steps` steps."""
-        request = Request(self.prompt, SamplingParams(steps=steps, confidence_threshold=0), self.model.config.canvas)
+    def reply(self, steps: int, max_tokens: int | None = None) -> Reply:
+        """So many tokens, or one whole canvas. Each canvas takes exactly `steps` steps."""
+        params = SamplingParams(steps=steps, confidence_threshold=0)
+        request = Request(self.prompt, params, max_tokens or self.model.config.canvas)
         *_, last = EngineLoop(self.engine).stream(DECODERS["diffusion"].generate(self.engine.runner, request))
         assert isinstance(last, Finished)
         return last.reply

@@ -72,7 +72,10 @@ def synthetic_weight(
 
 
 def fixed_routes(config: ModelConfig, layer: int, rows: int, hit: int, device: torch.device) -> Routes:
-    """A pass longer than a canvas reaches every expert."""
+    """A pass longer than a canvas reaches every expert. A short canvas is routed as the start of a whole one."""
+    if rows in config.short_canvases:
+        whole = fixed_routes(config, layer, config.canvas, hit, device)
+        return Routes(whole.experts[:rows], whole.weights[:rows])
     hit = hit if rows <= config.canvas else config.experts
     return skewed_routes(rows, config.experts, config.top_k, hit, torch.Generator(device).manual_seed(layer))
 

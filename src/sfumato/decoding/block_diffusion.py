@@ -26,7 +26,7 @@ class BlockDiffusionDecoder(Decoder):
 
 def _write_canvas(state: DecodeState) -> Task[Draft | Commit, None]:
     """Where it breaks a rule: repair the first such token, pin all up to there, and denoise the rest."""
-    completion, stop_ids, size = state.completion, state.request.stop_ids, state.runner.config.canvas
+    completion, stop_ids = state.completion, state.request.stop_ids
     canvas, fixed, repairs, before = next_canvas(state, state.params.sampler), list[int](), 0, None
     while True:
         result = yield from step_canvas(state, canvas)
@@ -44,9 +44,9 @@ def _write_canvas(state: DecodeState) -> Task[Draft | Commit, None]:
 
         state.rules, repairs, state.repairs = rules, repairs + 1, state.repairs + 1
         repaired = rules.repair(tokens[valid], result.hidden.logits(valid, 1)[0].cpu(), lambda row: int(row.argmax()))
-        following = rules.forced()[: size - valid - 1] if repaired not in stop_ids else []
+        following = rules.forced()[: canvas.rows - valid - 1] if repaired not in stop_ids else []
         fixed = [*tokens[:valid], repaired, *following[: rules.take(following)]]
-        ends = repaired in stop_ids or len(fixed) >= min(size, completion.remaining + 1)
+        ends = repaired in stop_ids or len(fixed) >= min(canvas.rows, completion.remaining + 1)
         if ends or canvas.exhausted or repairs > MAX_REPAIRS:
             yield _commit(state, fixed, result)
             if rules.strict:

@@ -7,11 +7,13 @@ from typing import NamedTuple, Never
 from sfumato.config import SamplerConfig
 from sfumato.decoding.decoder import DecodeState
 from sfumato.decoding.passes import Denoise, Task
+from sfumato.decoding.request import Request
 from sfumato.ops.types import NOT_FINITE, SETTLED
 from sfumato.outputs import Draft
 from sfumato.runners.model_runner import ModelRunner
 from sfumato.runners.outputs import HiddenStates, StepOutput
 from sfumato.sampling import Noise
+from sfumato.structured.rules import Rules
 
 _NEARLY_SETTLED = 0.75  # the share of a canvas that is accepted
 
@@ -29,13 +31,20 @@ class StepResult(NamedTuple):
 
 class CanvasState:
     def __init__(
-        self, runner: ModelRunner, context: list[int], length: int, seed: int, number: int, sampler: SamplerConfig
+        self,
+        runner: ModelRunner,
+        context: list[int],
+        length: int,
+        seed: int,
+        number: int,
+        sampler: SamplerConfig,
+        rows: int,
     ) -> None:
         """Canvas `number` of a reply. It follows `context[:length]`."""
         self._runner, self._context, self._length, self._sampler = runner, context, length, sampler
-        self._noise = Noise(seed, number, runner.config, sampler, runner.device)
+        self._noise = Noise(seed, number, runner.config, sampler, runner.device, rows)
         self._launched = deque[StepOutput]()
-        self.steps = 0
+        self.rows, self.steps = rows, 0
 
     @property
     def exhausted(self) -> bool:
@@ -65,10 +74,28 @@ class CanvasState:
         return StepResult(input_ids, best, entropy, accepted, status == SETTLED, output.hidden)
 
 
+def canvas_rows(runner: ModelRunner, most_tokens: int) -> int:
+    """The rows of the shortest canvas that holds so many tokens and a stop id, or else those of a whole one."""
+    sizes = runner.config.short_canvases if runner.model.ops.shortens_canvases else ()
+    return next((rows for rows in sizes if most_tokens < rows), runner.config.canvas)
+
+
+def reply_bound(request: Request) -> int:
+    """The most tokens that its reply is expected to have, before that has begun."""
+    return _bound(request.budget, request.rules)
+
+
+def _bound(remaining: int, rules: Rules | None) -> int:
+    return int(min(remaining, rules.expected_tokens)) if rules else remaining
+
+
 def next_canvas(state: DecodeState, sampler: SamplerConfig) -> CanvasState:
     """The one that follows what has been encoded of a reply."""
-    canvas = CanvasState(state.runner, state.context, state.encoded, state.request.seed, state.canvases, sampler)
-    canvas.start(canvas_pins(state))
+    pins, known = canvas_pins(state), len(state.context) - state.encoded
+    # A pin past the reply's end still tells the model where its text is going.
+    rows = canvas_rows(state.runner, max(known + _bound(state.completion.remaining, state.rules), *pins, 0))
+    canvas = CanvasState(state.runner, state.context, state.encoded, state.request.seed, state.canvases, sampler, rows)
+    canvas.start(pins)
     state.canvases += 1
     return canvas
 

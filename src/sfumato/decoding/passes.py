@@ -67,6 +67,10 @@ class Denoise(Pass[StepOutput]):
     canvas: Canvas
     draw: Draw
 
+    @property
+    def rows(self) -> int:
+        return self.canvas.ids.shape[1]
+
 
 class PrefillProgress(NamedTuple):
     """An event that no listener sees: it calls the request's `progress` in the listener's thread."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from sfumato.decoding import Task
-from sfumato.decoding.canvas import CanvasState
+from sfumato.decoding.canvas import CanvasState, canvas_rows
 from sfumato.decoding.prefill import prefill
 from sfumato.editing import questions as asking
 from sfumato.editing.questions import Question
@@ -48,7 +48,7 @@ def decide(
         answers, cached = {}, 0
         for number, (prompt, template, slots) in enumerate(pages):
             cached += yield from prefill(runner, prompt, len(prompt), params)
-            canvas = CanvasState(runner, prompt, len(prompt), seed or 0, number, params.sampler)
+            canvas = CanvasState(runner, prompt, len(prompt), seed or 0, number, params.sampler, len(template))
             free = [position for _, _, position, _ in slots]
             canvas.start({at: token for at, token in enumerate(template) if at not in free})
             result = yield from canvas.step()
@@ -76,8 +76,9 @@ def _templates(processor: InputProcessor, questions: dict[str, Question]) -> Ite
             slots.append((name, question, len(template) - 1, labels))
         if not slots:
             raise PromptError(f"this model's canvas of {size} tokens is too short for an answer")
+        rows = canvas_rows(processor.runner, len(template))
         template.append(chat_format.turn_end)
-        yield template + [pad] * (size - len(template)), slots
+        yield template + [pad] * (rows - len(template)), slots
         waiting = waiting[len(slots) :]
 
 

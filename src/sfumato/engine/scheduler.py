@@ -4,6 +4,7 @@ The oldest that fit run, however many they are, and the others wait. A waiting s
 prefilled again.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from sfumato.cache import prefixes
@@ -74,13 +75,17 @@ class Scheduler:
     def batches(self, candidates: list[Sequence]) -> Iterator[list[Sequence]]:
         """Every sequence that is ready, in batches of steps and of causal passes."""
         ready = [sequence for sequence in self._admit(candidates)[0] if not sequence.missing]
-        steps = [sequence for sequence in ready if isinstance(sequence.pending, Denoise)]
+        canvases = defaultdict[int, list[Sequence]](list)  # by rows: a canvas sees all of itself, so cannot be padded
+        for sequence in ready:
+            if isinstance(sequence.pending, Denoise):
+                canvases[sequence.pending.rows].append(sequence)
         causal = [(len(one.pending.tokens), one) for one in ready if isinstance(one.pending, Forward)]
         causal.sort(key=lambda entry: -entry[0])
-        while steps:
-            size = self.runner.batch_size(len(steps), self.runner.config.canvas, denoise=True)
-            yield steps[:size]
-            del steps[:size]
+        for rows, steps in canvases.items():
+            while steps:
+                size = self.runner.batch_size(len(steps), rows, denoise=True)
+                yield steps[:size]
+                del steps[:size]
         while causal:
             lengths = [length for length, _ in causal]
             size = self.runner.batch_size(_worth_padding(lengths), lengths[0], denoise=False)

@@ -23,6 +23,7 @@ MAX_SLICE = 1 << 24  # values unpacked at a time: the whole embedding would be 3
 class Ops:
     name = "reference"
     capturable = False  # whether a pass makes no host read, and so can become a CUDA graph
+    shortens_canvases = False  # whether a reply that is known to be short gets a canvas of fewer rows
 
     def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.device, self.dtype, self.eps = device, dtype, eps

@@ -82,13 +82,13 @@ class ModelRunner:
         return [HiddenStates(self.head, own[: len(ids)], logits) for own, ids, logits in each]
 
     def denoise(self, tables: list[BlockTable], steps: list[tuple[Canvas, Draw]]) -> list[StepOutput]:
-        """One denoising step for each table, in one pass."""
+        """One denoising step for each table, in one pass. The canvases are of one size."""
         canvases, draws = zip(*steps, strict=True)
         if any(draw.pins.numel() for draw in draws):
             free = torch.full_like(draws[0].noise, FREE)
             draws = tuple(draw if draw.pins.numel() else draw._replace(pins=free) for draw in draws)
         given, draw = Canvas(*_joined(canvases)), Draw(*_joined(draws))
-        canvas, outcome = self.step(self.prepare(tables, self.config.canvas), given, draw)
+        canvas, outcome = self.step(self.prepare(tables, given.ids.shape[1]), given, draw)
         copy = HostCopy(given.ids, canvas.best, outcome.entropy, outcome.accepted, outcome.status)
         each = zip(*(tensor.chunk(len(steps)) for tensor in (outcome.hidden, *canvas)), strict=True)
         return [

@@ -28,9 +28,18 @@ class Draw(NamedTuple):
 
 
 class Noise:
-    def __init__(self, seed: int, canvas: int, config: ModelConfig, sampler: SamplerConfig, device: torch.device):
+    def __init__(
+        self,
+        seed: int,
+        canvas: int,
+        config: ModelConfig,
+        sampler: SamplerConfig,
+        device: torch.device,
+        rows: int | None = None,
+    ) -> None:
+        """A canvas of fewer `rows` gets the start of a whole one's noise."""
         # The generator's raw words, since numpy promises to keep those and not its distributions.
-        words = np.random.PCG64([canvas, seed % 2**64]).random_raw((sampler.steps + 1, 1, config.canvas))
+        words = np.random.PCG64([canvas, seed % 2**64]).random_raw((sampler.steps + 1, 1, config.canvas))[..., :rows]
         self._ids = torch.from_numpy(((words >> _BITS) % config.vocab).astype(np.int64)).to(device)
         self._uniform = _uniform(words).to(device)
         rule = sampler.entropy_bound, sampler.confidence_threshold, sampler.stability_threshold

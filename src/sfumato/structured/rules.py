@@ -5,6 +5,7 @@ Every mode uses this in the same way. It proposes tokens without regard to the r
 """
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -66,6 +67,19 @@ class Rules:
     @property
     def is_json(self) -> bool:
         return self.constraint is not None and self.constraint.is_json
+
+    @property
+    def expected_tokens(self) -> float:
+        """The most that are likely still to come before the stop id. It is a guess, which the reply may outgrow."""
+        if self.constraint is None or self.calling == "required" or (self.new_call and self.answer_at is None):
+            return math.inf
+        if self.answer_at is not None:
+            left = self.constraint.longest - (self.position - self.answer_at)
+            return left if left >= 0 else math.inf
+        if self.position and not self.parser.in_thought:  # a thought may only open the reply
+            return self.constraint.longest
+        thought = math.inf if self.think_budget is None else max(0, self.think_budget)
+        return len(self.chat_format.reply_opening) + thought + self.constraint.longest
 
     def copy(self) -> "Rules":
         other = copy.copy(self)

@@ -24,6 +24,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, 
 
 class CpuOps(Ops):
     name = "cpu"
+    shortens_canvases = True
 
     def __init__(
         self,

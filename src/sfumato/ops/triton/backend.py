@@ -18,6 +18,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Role, Weight
 
 class TritonOps(Ops):
     name = "triton"
+    shortens_canvases = True
 
     def __init__(self, card: Card, dtype: torch.dtype, eps: float) -> None:
         super().__init__(card.device, dtype, eps)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
+from math import inf
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from llguidance import regex_to_lark
 from torch import Tensor
 
 from sfumato.errors import OptionError
-from sfumato.structured.grammar import cost, trial
+from sfumato.structured.grammar import cost, length, trial
 from sfumato.structured.grammar.digits import IN_NUMBERS, Tail
 from sfumato.structured.grammar.form import Form, read_form
 from sfumato.structured.grammar.gate import Allowance, Gate
@@ -70,6 +71,7 @@ class Constraint:
     form: Form | None = None  # of JSON
     tail: Tail | None = None  # where the grammar does not end its numbers
     written: Sequence[int] = ()  # the last few tokens
+    longest: float = inf  # tokens of a whole answer, as `length.py` reckons them
 
     @property
     def is_json(self) -> bool:
@@ -140,7 +142,7 @@ def of_schema(vocabulary: Vocabulary, schema: object) -> Constraint:
     probe = constraint.copy()  # a fence can always be written, so look at what may follow one
     probe.take(vocabulary.tokenizer.encode("```\n"))
     probe.matcher.mask()
-    return constraint
+    return replace(constraint, longest=length.of_schema(form.document))
 
 
 def of_regex(vocabulary: Vocabulary, regex: object) -> Constraint:
@@ -149,7 +151,8 @@ def of_regex(vocabulary: Vocabulary, regex: object) -> Constraint:
     if getattr(regex, "flags", 0) & re.VERBOSE:
         raise OptionError("regex cannot be compiled with re.VERBOSE: its spaces would be taken as text")
     _check_text(pattern, "regex")
-    return _constraint(vocabulary, f"start: /{regex_to_lark(pattern, 'dws')}/", cost.of_pattern(pattern), "regex")
+    lark = f"start: /{regex_to_lark(pattern, 'dws')}/"
+    return replace(_constraint(vocabulary, lark, cost.of_pattern(pattern), "regex"), longest=length.of_regex(pattern))
 
 
 def one_of(vocabulary: Vocabulary, choices: object) -> Constraint:
@@ -158,7 +161,7 @@ def one_of(vocabulary: Vocabulary, choices: object) -> Constraint:
         raise OptionError("choices must be a list of strings, and neither it nor they may be empty")
     _check_text("".join(listed), "choices")
     lark = "start: ONE\nONE: " + " | ".join(json.dumps(one, ensure_ascii=False) for one in listed)
-    return _constraint(vocabulary, lark, len(lark), "choices")
+    return replace(_constraint(vocabulary, lark, len(lark), "choices"), longest=length.of_choices(listed))
 
 
 def _check_text(text: str, name: str) -> None:
