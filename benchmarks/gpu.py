@@ -54,7 +54,7 @@ class Stage:
         self.device, self.dtype = torch.device("cpu" if rehearse else "cuda:0"), torch.bfloat16
         self.config, self.short = (TINY, TINY) if rehearse else (real_shape(), real_shape(2))
         self.prompt, self.context, self.rounds, self.steps = (20, 64, 1, 1) if rehearse else (4096, 8192, 7, 16)
-        self.rows = (self.config.canvas,) if rehearse else (1, self.config.canvas, 1033)
+        self.rows = (self.config.canvas,) if rehearse else (1, *self.config.short_canvases, self.config.canvas, 1033)
         self.footprint = synthetic_footprint(self.config, self.dtype, self.recipe)
         self.formats = dict.fromkeys(PACKING["q8_0"], name) if name in OTHER_FORMATS else self.footprint.formats
 
@@ -83,7 +83,7 @@ class Stage:
         previous = 8 * torch.randn(config.canvas, config.vocab, generator=generator).to(self.device)
 
         def ours(ops: Ops) -> tuple[ModelRunner, torch.Tensor]:
-            runner = ModelRunner(synthetic_model(config, ops, self.recipe), self.prompt)
+            runner = ModelRunner(synthetic_model(config, ops, self.recipe), self.context)
             runner.prefill(runner.cache.open(), prompt.tolist())
             return runner, runner.canvas_logits(runner.cache.tables[0], canvas.tolist(), previous)
 
@@ -109,19 +109,37 @@ class Stage:
         runner, logits = ours(ops)
         error = distance(logits, exact)
         yield "logits against float32", error < LIMITS.get(self.name, LIMIT), f"{error:.1e}"
-        yield "graph replay equals eager", self._replays(runner), "before and after a commit"
+        yield "graph replay equals eager", self._replays(runner), "each size, before and after a commit"
+        error = self._merged_error(runner)
+        yield "a commit in its next step's pass", error < LIMITS.get(self.name, LIMIT), f"{error:.1e} from two passes"
 
     def _replays(self, runner: ModelRunner) -> bool:
-        noise, table = Noise(0, 0, self.short, SamplerConfig(), self.device), runner.cache.tables[0]
-        results = []
-        for _ in range(2):
-            metadata, canvas = runner.prepare([table], self.short.canvas), blank_canvas(runner.model, noise.start)
+        table, results = runner.cache.tables[0], []
+        for rows in (*self.short.short_canvases, self.short.canvas) * 2:
+            noise = Noise(0, 0, self.short, SamplerConfig(), self.device, rows)
+            metadata, canvas = runner.prepare([table], rows), blank_canvas(runner.model, noise.start)
             for step in range(min(3, self.steps)):
                 eager = runner.step_pass(*metadata, *canvas, *noise.at(step))
                 canvas, outcome = runner.step(metadata, canvas, noise.at(step))
                 results += map(torch.equal, eager, (*canvas, *outcome))
             runner.prefill(table, canvas.best[0].tolist())
         return all(results)
+
+    def _merged_error(self, runner: ModelRunner) -> float:
+        """The merged pass goes first, on new tokens, so that it has no stale keys to lean on."""
+        table, errors = runner.cache.tables[0], []
+        length = len(table.ids)
+        for seed, rows in enumerate((*self.short.short_canvases, self.short.canvas)):
+            noise = Noise(seed, 0, self.short, SamplerConfig(), self.device, rows)
+            step = blank_canvas(runner.model, noise.start), noise.at(0)
+            ids = list(range(seed, seed + self.short.canvas))
+            merged = runner.commit_and_denoise(table, ids, *step).hidden.rows.float()
+            runner.cache.rewind(table, length)
+            runner.prefill(table, ids)
+            apart = runner.denoise([table], [step])[0].hidden.rows.float()
+            runner.cache.rewind(table, length)
+            errors.append((merged - apart).norm() / apart.norm())
+        return torch.stack(errors).max().item()
 
     def time(self) -> Iterator[Row]:
         try:
@@ -135,6 +153,9 @@ class Stage:
         for name, value in asdict(measure(bench, self.rounds, self.steps)).items():
             if name != "parts":  # profile_gpu.py splits a step better, since it leaves out the launches
                 yield name if name.endswith("gib") else f"{name}, ms", None, value and round(value, 2)
+        for rows in self.config.short_canvases:
+            *_, last = (bench.reply(self.steps, rows - 1).timings for _ in range(2))  # the first captures its graph
+            yield f"step of {rows} rows, ms", None, round(1000 * (last.total - last.prefill) / self.steps, 2)
         if self.name == "q4_0-fp8":  # the smallest, so that transformers fits beside it
             yield from self._against_transformers(bench)
 

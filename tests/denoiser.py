@@ -23,12 +23,13 @@ _MARKER = re.compile("(" + "|".join(map(re.escape, _IDS)) + ")")
 _SURE = 30.0
 
 
-def scripted_llm(script, canvas=32, context=4096, slots=4, delay=0.0, graphs=False):
+def scripted_llm(script, canvas=32, context=4096, slots=4, delay=0.0, graphs=False, short=False):
     """A model that is sure of `script`, and then of <eos>. A token is a byte.
 
     `script` is the reply, or a function from the prompt to the reply. Both are text in which markers are spelled out,
     as in `<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|><|tool_response>`. The reply counts from its first position, so
     it must repeat any pins. Where a rule refuses a token, the others tie. Each pass takes `delay` seconds.
+    With `short`, it takes shorter canvases as the fast back ends do.
     """
     kinds = {"sliding": gemma_attention(1, 1, 2, 1e4, window=128), "full": gemma_attention(1, 1, 2, 1e6)}
     config = DiffusionGemmaConfig(
@@ -36,7 +37,7 @@ def scripted_llm(script, canvas=32, context=4096, slots=4, delay=0.0, graphs=Fal
     )
     tokenizer = text.Tokenizer(tiny_tokenizer())
     model = Script(config, tokenizer, script if callable(script) else lambda _: script, delay)
-    model.ops.capturable = graphs
+    model.ops.capturable, model.ops.shortens_canvases = graphs, short
     runner = ModelRunner(model, context, slots=slots)
     model.watch(runner)
     return LLM(runner, text.chat_format_for(tokenizer, None), SamplingParams(), frozenset({1, 106, 50}))

@@ -12,6 +12,7 @@ from sfumato.bench import speed, synthetic
 from sfumato.cli.app import execute
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
 from sfumato.ops import Ops
+from sfumato.ops.cpu.ops import CpuOps
 
 CPU = torch.device("cpu")
 NARROW = DiffusionGemmaConfig(
@@ -26,6 +27,21 @@ def test_routes_reach_the_stated_experts(rows, hit, reached):
     assert (routes.counts > 0).sum() == reached and routes.counts.sum() == rows * 8
     assert all(len(set(row)) == 8 for row in routes.experts.tolist())
     assert routes.counts.max() > 0.6 * rows
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_a_short_canvas_is_routed_as_the_start_of_a_whole_one(rows):
+    short, whole = (synthetic.fixed_routes(DiffusionGemmaConfig(), 3, count, 84, CPU) for count in (rows, 256))
+    assert torch.equal(short.experts, whole.experts[:rows]) and len(short.experts.unique()) > 64
+
+
+def test_a_reply_of_so_many_tokens_takes_the_canvases_that_it_needs():
+    ops, rows = CpuOps(CPU, torch.float32, 1e-6), []
+    predict = ops.predict
+    ops.predict = lambda hidden, *rest: rows.append(len(hidden)) or predict(hidden, *rest)
+    bench = speed.Bench(synthetic.synthetic_model(replace(NARROW, canvas=128, experts=8), ops, {}), 40, 512)
+    assert [len(bench.reply(2, most).token_ids) for most in (16, None, 140)] == [16, 128, 140]
+    assert rows == [64, 64, 128, 128, 128, 128, 64, 64]
 
 
 def test_predictions_are_peaked_then_flat_and_routes_are_fixed():

@@ -66,6 +66,12 @@ def test_a_canvas_worked_by_hand(saved, analyzed):
     assert (order["task"], order["auroc"]) == (None, None)
 
 
+def test_a_reply_may_have_canvases_of_several_sizes(saved, analyzed):
+    whole, short = (["1" * (rows // 2) + "0" * (rows // 2), "1" * rows] for rows in (256, 64))
+    (order,) = analyzed(saved(*reply(*canvas(short), *canvas(whole, number=1), *canvas(short, count=9, number=2))))
+    assert (order["tokens"], order["steps"]) == (64 + 256 + 9, 6)
+
+
 def test_many_replies_against_scipy(saved, analyzed):
     rng, lines, firsts, scores = np.random.default_rng(0), [], [], {True: [], False: []}
     for number in range(12):

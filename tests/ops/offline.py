@@ -119,6 +119,11 @@ def run_passes(ops, name):
     runner.prefill(sequence, [0] * config.canvas)
     noise = Noise(0, 0, config, SamplerConfig(), META)
     runner.step(runner.prepare([sequence], config.canvas), blank_canvas(model, noise.start), noise.at(0))
+    for rows in config.short_canvases:
+        noise = Noise(0, 0, config, SamplerConfig(), META, rows)
+        inputs = *runner.prepare([sequence], config.canvas + rows), *blank_canvas(model, noise.start), *noise.at(0)
+        runner.step_pass(*inputs)
+        runner.step_pass(*inputs, torch.empty(1, config.canvas, device=META, dtype=torch.int64))
 
 
 def run_dense(ops, name, format):

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 from ops.shapes import DENSE, llama
@@ -42,6 +45,18 @@ def test_cpu(config, quantize):
 )
 def test_triton(triton_ops, config, dtype, quantize):
     assert problems(triton_ops(getattr(torch, dtype)), config, quantize, requests=2) == []
+
+
+def test_triton_on_short_canvases(triton_ops):
+    """Those of the cases at load whose kernels depend on the rows."""
+    config, ops = replace(TINY, canvas=256, vocab=256, is_sliding=(True,)), triton_ops(torch.bfloat16)
+    cases = [
+        case
+        for case in cases_for(config, {}, ops.device, ops.dtype)
+        if case.op in ("attend", "predict", "accept")
+        and re.search(r"\b(64|128) rows(?! after 0|, peaked$)", case.label)
+    ]
+    assert len(cases) == 8 and [case.label for case in cases if run_case(case, ops).problem] == []
 
 
 @pytest.mark.parametrize("name", DENSE)

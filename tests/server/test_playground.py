@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from denoiser import THOUGHT
+from denoiser import THOUGHT, scripted_llm
 
 from sfumato.server import playground
 
@@ -32,6 +32,12 @@ def test_every_file_is_served_without_the_key_and_a_run_is_not(serve):
         assert "default-src 'none'" in response.headers["content-security-policy"]
     assert server.http.get("/playground/routes.py").status_code == 404
     assert server.post("/playground/run", task="write", text="Hi").status_code == 401
+
+
+def test_a_run_may_end_on_a_shorter_canvas(serve):
+    events = run(serve(llm=scripted_llm("ab" * 200, canvas=256, short=True)), task="write", text="Hi", max_tokens=270)
+    assert [(len(one["noise"]), len(one["tokens"])) for one in events if "noise" in one] == [(256, 256), (64, 64)]
+    assert events[-1]["text"] == "ab" * 135
 
 
 def test_the_stream_holds_the_engines_own_drafts(serve):

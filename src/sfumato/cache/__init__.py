@@ -4,13 +4,14 @@ from sfumato.cache import prefixes
 from sfumato.cache.manager import BlockTable, CacheManager, pool_sizes
 from sfumato.cache.pool import PAGE
 from sfumato.cache.storage import AttentionMetadata, KVStorage, cache_bytes
-from sfumato.cache.view import PagedKVView
+from sfumato.cache.view import CommitView, PagedKVView
 
 __all__ = [
     "PAGE",
     "AttentionMetadata",
     "BlockTable",
     "CacheManager",
+    "CommitView",
     "KVStorage",
     "PagedKVView",
     "cache_bytes",

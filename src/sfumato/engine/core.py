@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,10 +66,13 @@ class Engine:
         for sequence in candidates:
             if sequence.runnable:
                 self._advance(sequence)
-        for sequence, end in self.scheduler.prefills(candidates):
-            self._prefill(sequence, end)
-        for batch in self.scheduler.batches(candidates):
-            self._execute(batch)
+        if self.scheduler.merges(candidates):
+            self._commit_and_step(candidates[0])
+        else:
+            for sequence, end in self.scheduler.prefills(candidates):
+                self._prefill(sequence, end)
+            for batch in self.scheduler.batches(candidates):
+                self._execute(batch)
         self.scheduler.release_finished()
         return self.stats.last_pass != before
 
@@ -104,6 +107,17 @@ class Engine:
         if isinstance(sequence.pending, Prefill) and not sequence.missing:
             self._advance(sequence)
 
+    def _commit_and_step(self, sequence: Sequence) -> None:
+        step = sequence.pending
+        assert isinstance(step, Denoise) and sequence.table
+        ids = step.context[len(sequence.table.ids) : step.length]
+        try:
+            result = self.runner.commit_and_denoise(sequence.table, ids, step.canvas, step.draw)
+        except Exception as error:
+            return sequence.finish(error)
+        self.stats.prefilled += len(ids)
+        self._deliver([sequence], [result])
+
     def _execute(self, batch: list[Sequence]) -> None:
         batch = [one for one in batch if not one.finished and not one.missing]  # a NaN in this step empties the cache
         if not batch:
@@ -119,6 +133,9 @@ class Engine:
             for sequence in batch:  # so that only the request at fault fails
                 self._execute([sequence])
             return
+        self._deliver(batch, results)
+
+    def _deliver(self, batch: list[Sequence], results: Iterable[object]) -> None:
         stats = self.stats
         stats.passes, stats.served, stats.last_pass = stats.passes + 1, stats.served + len(batch), time.monotonic()
         for sequence, result in zip(batch, results, strict=True):

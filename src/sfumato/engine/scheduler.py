@@ -58,6 +58,16 @@ class Scheduler:
             sequence.fork = longest if longest - len(table.ids) > cache.lookahead else sequence.fork * known
         sequence.context, sequence.matched = context, len(table.ids)
 
+    def merges(self, candidates: list[Sequence]) -> bool:
+        """Whether there is one, whose commit and next step can be one pass. With more, steps share their own pass."""
+        one = candidates[0] if len(candidates) == 1 else None
+        if not (one and one.table and isinstance(one.pending, Denoise)):
+            return False
+        if not self.runner.merges(one.missing, one.pending.rows) or one.fork > len(one.table.ids):
+            return False
+        running, chunk = self._admit(candidates)
+        return bool(running) and one.missing + one.pending.rows <= chunk
+
     def prefills(self, candidates: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
         """About a chunk in all: each sequence, and the length to prefill it to.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sfumato import sampling
-from sfumato.cache import AttentionMetadata, BlockTable, CacheManager, KVStorage, pool_sizes
+from sfumato.cache import AttentionMetadata, BlockTable, CacheManager, CommitView, KVStorage, pool_sizes
 from sfumato.config import MAX_BATCH, ModelConfig
 from sfumato.errors import NumericalError
 from sfumato.models import DiffusionGemma, Model
@@ -88,13 +88,22 @@ class ModelRunner:
             free = torch.full_like(draws[0].noise, FREE)
             draws = tuple(draw if draw.pins.numel() else draw._replace(pins=free) for draw in draws)
         given, draw = Canvas(*_joined(canvases)), Draw(*_joined(draws))
-        canvas, outcome = self.step(self.prepare(tables, given.ids.shape[1]), given, draw)
-        copy = HostCopy(given.ids, canvas.best, outcome.entropy, outcome.accepted, outcome.status)
-        each = zip(*(tensor.chunk(len(steps)) for tensor in (outcome.hidden, *canvas)), strict=True)
-        return [
-            StepOutput(Canvas(*own), HiddenStates(self.head, hidden), partial(copy.read, row))
-            for row, (hidden, *own) in enumerate(each)
-        ]
+        return self._outputs(given, *self.step(self.prepare(tables, given.ids.shape[1]), given, draw))
+
+    def merges(self, tokens: int, rows: int) -> bool:
+        """Whether to commit `tokens` in the pass of a step of `rows`. Only a whole canvas is, for few CUDA graphs."""
+        pays = tokens == self.config.canvas and rows <= self.model.ops.merged_rows
+        return pays and self._denoiser.encoder_layers is None
+
+    @torch.no_grad()
+    def commit_and_denoise(self, table: BlockTable, ids: list[int], canvas: Canvas, draw: Draw) -> StepOutput:
+        """`prefill` and then `denoise`, as one pass."""
+        metadata = self.prepare([table], len(ids) + canvas.ids.shape[1])
+        committed, run = torch.tensor([ids]).to(self.device), self._step_graph if self._graphs else self.step_pass
+        with self.on_device():
+            results = run(*metadata, *canvas, *draw, committed)
+        table.ids += ids
+        return self._outputs(canvas, Canvas(*results[:4]), Outcome(*results[4:]))[0]
 
     @torch.no_grad()
     def step(self, metadata: AttentionMetadata, canvas: Canvas, draw: Draw) -> tuple[Canvas, Outcome]:
@@ -147,6 +156,14 @@ class ModelRunner:
         assert isinstance(self.model, DiffusionGemma)  # requests that need a canvas are refused on other models
         return self.model
 
+    def _outputs(self, given: Canvas, canvas: Canvas, outcome: Outcome) -> list[StepOutput]:
+        copy = HostCopy(given.ids, canvas.best, outcome.entropy, outcome.accepted, outcome.status)
+        each = zip(*(tensor.chunk(len(given.ids)) for tensor in (outcome.hidden, *canvas)), strict=True)
+        return [
+            StepOutput(Canvas(*own), HiddenStates(self.head, hidden), partial(copy.read, row))
+            for row, (hidden, *own) in enumerate(each)
+        ]
+
     def _bucket(self, rows: int) -> int:
         """The rows of the graph that takes so many."""
         return rows if rows == 1 else 32 if rows <= 32 <= self.config.lookahead else max(rows, self.config.lookahead)
@@ -168,9 +185,20 @@ class ModelRunner:
         return (self.model.encode(ids, lengths, self.storage.views(AttentionMetadata(tables, lengths), causal=True)),)
 
     def step_pass(self, tables: Tensor, lengths: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        kv = self.storage.views(AttentionMetadata(tables, lengths), causal=False)
-        canvas, outcome = sampling.step(self._denoiser, Canvas(*rest[:4]), Draw(*rest[4:]), lengths, kv)
+        """Takes a canvas and a draw, then any tokens to commit first. As one function, its graphs share memory."""
+        model, canvas, draw = self._denoiser, Canvas(*rest[:4]), Draw(*rest[4:8])
+        metadata = AttentionMetadata(tables, lengths)
+        if rest[8:]:
+            kv = self._commit_views(metadata, rest[8].shape[1])
+            hidden = model.commit_and_denoise(rest[8], canvas.ids, canvas.expected, lengths, kv)
+        else:
+            hidden = model.denoise(canvas.ids, canvas.expected, lengths, self.storage.views(metadata, causal=False))
+        canvas, outcome = sampling.finish_step(model, canvas, draw, hidden)
         return (*canvas, *outcome)
+
+    def _commit_views(self, metadata: AttentionMetadata, rows: int) -> list[CommitView]:
+        after = self.storage.views(metadata._replace(lengths=metadata.lengths + rows), causal=False)
+        return [CommitView(*pair, rows) for pair in zip(self.storage.views(metadata, causal=True), after, strict=True)]
 
 
 def _joined(batch: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:

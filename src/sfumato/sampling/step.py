@@ -42,8 +42,12 @@ def blank_canvas(model: Model, noise: Tensor) -> Canvas:
 def step(
     model: DiffusionGemma, canvas: Canvas, draw: Draw, starts: Tensor, kv: Sequence[KVView]
 ) -> tuple[Canvas, Outcome]:
+    return finish_step(model, canvas, draw, model.denoise(canvas.ids, canvas.expected, starts, kv))
+
+
+def finish_step(model: DiffusionGemma, canvas: Canvas, draw: Draw, hidden: Tensor) -> tuple[Canvas, Outcome]:
+    """The rest of a step, once the layers have given their final states."""
     shape = canvas.ids.shape
-    hidden = model.denoise(canvas.ids, canvas.expected, starts, kv)
     prediction = _predict(model, hidden, draw)
     if draw.pins.numel():
         prediction = _pinned(model, prediction, draw.pins.flatten())

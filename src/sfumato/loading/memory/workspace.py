@@ -25,9 +25,11 @@ def workspace_bytes(
         total = 4 * (chunk * _values_a_row(config) + min(logits, _TILE))
     elif backend == "triton":
         # A step and a commit each have a graph with memory of its own, and run once outside it first.
-        # Batches of 2, 4 and 8 have theirs too.
-        graphed = 2 * graph_rows(config, device, slots)
-        total = dtype.itemsize * ((chunk + graphed) * _values_a_row(config) + 2 * logits)
+        # Batches of 2, 4 and 8 have theirs too. So have short canvases and a step that takes in its commit, for a
+        # graph cannot work in what a smaller one has left.
+        largest, short = graph_rows(config, device, slots), sum(config.short_canvases)
+        graphed = 2 * largest + short * largest // config.lookahead + 2 * config.canvas
+        total = dtype.itemsize * ((chunk + graphed) * _values_a_row(config) + 2 * logits + short * config.vocab)
     else:
         # The reference ops hold a canvas of logits six times over, and a few copies of a slice of weights or of scores.
         scores = chunk * (context + config.lookahead) * max(kind.heads for kind in config.layers)

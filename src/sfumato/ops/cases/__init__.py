@@ -4,6 +4,7 @@ The tests run it, and so does loading on a GPU.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import torch
 
@@ -36,4 +37,7 @@ def cases_for(
         yield from matmuls.cases(make, count)
         for kind in dict.fromkeys(config.layers):
             yield from attention.cases(make, kind, count, requests)
+    # On a short canvas the matmuls run the kernels of a whole one. Attention and the head split their work anew.
+    for count, kind in product(() if rows else config.short_canvases, dict.fromkeys(config.layers)):
+        yield from attention.cases(make, kind, count, requests)
     yield from head.cases(make)

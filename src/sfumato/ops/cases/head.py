@@ -20,12 +20,13 @@ def cases(make: Inputs) -> Iterator[Case]:
         ids, head = make.integers(config.vocab, rows), Unprepared(embedding, "embedding")
         yield make.simple("embed", describe(f"{rows} ids", format), (ids, head), format)
         if config.canvas:
-            yield from _predictions(make, embedding, ids, format)
+            for count in (rows, *config.short_canvases):
+                yield from _predictions(make, embedding, ids[:count], format)
         else:  # `logits` has no kernel of its own on a GPU, so a failure is `linear`'s
             inputs = make.normal(3, config.hidden), head, config.soft_cap
             yield make.simple("logits", describe("the head", format), inputs, format)._replace(op="linear")
     if config.canvas:
-        yield _accept(make)
+        yield from (_accept(make, count) for count in (rows, *config.short_canvases))
 
 
 def _predictions(make: Inputs, embedding: Weight, ids: Tensor, format: str | None) -> Iterator[Case]:
@@ -46,11 +47,11 @@ def _predictions(make: Inputs, embedding: Weight, ids: Tensor, format: str | Non
             likeliest = p.gather(1, best[:, None])[:, 0] / p.amax(1)
             return [1 + miss[:, None], likeliest[:, None], 1 + entropy[:, None], expected]
 
-        yield Case("predict", describe(label, format), call, ROUNDED)
+        yield Case("predict", describe(f"{rows} rows, {label}", format), call, ROUNDED)
 
 
-def _accept(make: Inputs) -> Case:
-    shape = 4, make.config.canvas
+def _accept(make: Inputs, rows: int) -> Case:
+    shape = 4, rows
     best, sample, noise = (make.integers(make.config.vocab, *shape) for _ in range(3))
     # Multiples of 1/1024 add up exactly in any order, and tie often.
     entropy = make.integers(8, *shape) / 1024 * torch.tensor([[1], [1], [64], [1]], device=make.device)
@@ -63,4 +64,4 @@ def _accept(make: Inputs) -> Case:
     def call(ops: Ops) -> list[Operand]:
         return [1 + t.reshape(-1, 1) for t in ops.accept(prediction, noise, previous, streak, rule)]
 
-    return Case("accept", "four requests", call, 0)
+    return Case("accept", f"four requests of {rows} rows", call, 0)
