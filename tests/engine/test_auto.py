@@ -62,7 +62,7 @@ def test_slots_get_a_canvas_and_other_holes_need_none(processor):
 
 
 def test_more_cores_bring_diffusion_first_where_it_takes_few_steps(runner):
-    def threads_needed(forecast, most=None):
+    def threads_needed(forecast, most=8192):
         wins = (n for n in range(1, 65) if quicker_mode(runner, forecast, most, n) == "diffusion")
         return next(wins, math.inf)
 

@@ -35,11 +35,11 @@ def default_mode(runner: ModelRunner) -> Mode:
     return "diffusion" if is_fixed or runner.model.has_adapter else "auto"
 
 
-def quicker_mode(runner: ModelRunner, forecast: Forecast, most: int | None, threads: int | None = None) -> Mode:
-    """`most` is a bound on the reply's tokens, if it has one."""
-    seconds, tokens = PassCost(runner.model, threads).seconds, min(forecast.tokens, most or forecast.tokens)
+def quicker_mode(runner: ModelRunner, forecast: Forecast, most: int, threads: int | None = None) -> Mode:
+    """`most` is a bound on the reply's tokens."""
+    seconds, tokens = PassCost(runner.model, threads).seconds, min(forecast.tokens, most)
     canvases = math.ceil(tokens / runner.config.canvas)
     passes = canvases * (forecast.steps + 1) - 1  # each canvas but the last is encoded too
     token = min(seconds(1), seconds(_COPY_ROWS) / _COPY_KEPT) if forecast.copies else seconds(1)
-    rows = canvas_rows(runner, most or runner.context)
+    rows = canvas_rows(runner, most)
     return "diffusion" if passes * seconds(rows) < tokens * token else "causal"

@@ -1,5 +1,6 @@
 """From a prompt and its `SamplingParams` to a task. Everything is checked here, before the engine sees it."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class InputProcessor:
         return decoder_for(request.params).generate(self.runner, request)
 
     def request(self, prompt: Prompt, given: SamplingParams, drafts: bool = False) -> Request:
-        params, is_chat = self.resolve(given, *self._forecast(given)), isinstance(prompt, str) or _has_messages(prompt)
+        params, is_chat = self.resolve(given), isinstance(prompt, str) or _has_messages(prompt)
         if not is_chat and (names := [name for name in _NEED_MESSAGES if getattr(params, name)]):
             raise OptionError(f"{names[0]} is part of the chat format; a prompt of token ids is used as it is")
         stop_ids = frozenset(self.check_ids(params.stop_token_ids or [], "stop_token_ids", may_be_empty=True))
@@ -64,6 +65,8 @@ class InputProcessor:
             return Request(ids, params, self.budget(ids, params), stop_ids, None, None, self._pins(params, ids), drafts)
 
         plan, notes = self.structure.plan(params), list[str]()
+        if (plan.constraint or plan.calling == "required") and not params.think:
+            params = self.resolve(given, STRUCTURED, plan.constraint.longest if plan.constraint else math.inf)
         if is_chat:
             ids, notes = self.conversation(prompt, params, plan.note, self.context)
             self.check_length(ids)
@@ -91,13 +94,13 @@ class InputProcessor:
         """Whether temperature, filters and penalties can act on a reply that is asked for in this mode."""
         return self._asked(mode) == "auto" or DECODERS[self._asked(mode)].samples_tokens
 
-    def resolve(self, given: SamplingParams, forecast: Forecast = CHAT, most: int | None = None) -> SamplingParams:
+    def resolve(self, given: SamplingParams, forecast: Forecast = CHAT, most: float = math.inf) -> SamplingParams:
         """With a mode, a seed, and the decoder's and the checkpoint's defaults for what was not given.
 
         `most` is any bound on the reply's tokens besides `max_tokens`.
         """
         if (mode := self._asked(given.mode)) == "auto":
-            most = min(filter(None, (most, given.max_tokens)), default=None)
+            most = int(min(most, given.max_tokens or self.context))
             mode = "diffusion" if given.given("canvas") or given.pins else quicker_mode(self.runner, forecast, most)
         decoder = DECODERS[mode]
         for name in [f"mode {mode!r}"] * decoder.needs_canvas + [*given.given("canvas")]:
@@ -147,10 +150,6 @@ class InputProcessor:
 
     def _asked(self, mode: Mode | None) -> Mode:
         return (self.defaults.mode or "auto") if mode in (None, "auto") else mode
-
-    def _forecast(self, given: SamplingParams) -> tuple[Forecast, int | None]:
-        is_formal = given.given().keys() & {"schema", "regex", "choices"} or given.tool_choice == "required"
-        return STRUCTURED if is_formal and not given.think else CHAT, None
 
     def _pins(self, params: SamplingParams, prompt: list[int]) -> dict[int, int]:
         """Text takes as many positions as it has tokens."""

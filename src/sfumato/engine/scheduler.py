@@ -4,6 +4,7 @@ The oldest that fit run, however many they are, and the others wait. A waiting s
 prefilled again.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Iterator
 
 from sfumato.cache import prefixes
@@ -57,6 +58,16 @@ class Scheduler:
             sequence.fork = longest if longest - len(table.ids) > cache.lookahead else sequence.fork * known
         sequence.context, sequence.matched = context, len(table.ids)
 
+    def merges(self, candidates: list[Sequence]) -> bool:
+        """Whether there is one, whose commit and next step can be one pass. With more, steps share their own pass."""
+        one = candidates[0] if len(candidates) == 1 else None
+        if not (one and one.table and isinstance(one.pending, Denoise)):
+            return False
+        if not self.runner.merges(one.missing, one.pending.rows) or one.fork > len(one.table.ids):
+            return False
+        running, chunk = self._admit(candidates)
+        return bool(running) and one.missing + one.pending.rows <= chunk
+
     def prefills(self, candidates: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
         """About a chunk in all: each sequence, and the length to prefill it to.
 
@@ -74,13 +85,17 @@ class Scheduler:
     def batches(self, candidates: list[Sequence]) -> Iterator[list[Sequence]]:
         """Every sequence that is ready, in batches of steps and of causal passes."""
         ready = [sequence for sequence in self._admit(candidates)[0] if not sequence.missing]
-        steps = [sequence for sequence in ready if isinstance(sequence.pending, Denoise)]
+        canvases = defaultdict[int, list[Sequence]](list)  # by rows: a canvas sees all of itself, so cannot be padded
+        for sequence in ready:
+            if isinstance(sequence.pending, Denoise):
+                canvases[sequence.pending.rows].append(sequence)
         causal = [(len(one.pending.tokens), one) for one in ready if isinstance(one.pending, Forward)]
         causal.sort(key=lambda entry: -entry[0])
-        while steps:
-            size = self.runner.batch_size(len(steps), self.runner.config.canvas, denoise=True)
-            yield steps[:size]
-            del steps[:size]
+        for rows, steps in canvases.items():
+            while steps:
+                size = self.runner.batch_size(len(steps), rows, denoise=True)
+                yield steps[:size]
+                del steps[:size]
         while causal:
             lengths = [length for length, _ in causal]
             size = self.runner.batch_size(_worth_padding(lengths), lengths[0], denoise=False)

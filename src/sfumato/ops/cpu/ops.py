@@ -25,6 +25,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, 
 class CpuOps(Ops):
     name = "cpu"
     heads_first = True  # a task reads one head, and memory is read fastest in order
+    shortens_canvases, merged_rows = True, 64  # a longer step is bound by arithmetic, not by reading the weights
 
     def __init__(
         self,
