@@ -1,6 +1,6 @@
 """A commit shares a pass with the next canvas's first step, where that saves a read of the weights."""
 
-import math
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from sfumato.runners import model_runner
 from sfumato.runners.model_runner import ModelRunner
 
 PROMPT = list(range(200, 237))
+on_cpu = partial(sfumato.load, device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,13 @@ def run(llm, most, steps=2):
     return events, rows[1:]  # without the prompt's
 
 
+def merging(folder, **options):
+    """The cpu back end gains nothing by it, but its rows do not depend on each other, so it shows any difference."""
+    llm = on_cpu(folder, **options)
+    llm.engine.runner.model.ops.merges_commits = True
+    return llm
+
+
 def rebuilt(llm, **options):
     runner = ModelRunner(llm.engine.runner.model, 4096, **options)
     return LLM(runner, llm.processor.chat_format, sfumato.SamplingParams(), llm.processor.stop_ids)
@@ -42,27 +50,25 @@ def rebuilt(llm, **options):
 
 @pytest.mark.parametrize("quantize", [None, "q4_0", "fp8"])
 def test_results_and_the_cache_are_those_of_two_passes_bit_for_bit(tiny, quantize):
-    merged, apart = (sfumato.load(tiny, device="cpu", quantize=quantize, context=256) for _ in range(2))
-    apart.engine.runner.model.ops.merged_rows = 0
+    merged, apart = (load(tiny, quantize=quantize, context=256) for load in (merging, on_cpu))
     (ours, fewer), (theirs, rows) = run(merged, 48), run(apart, 48)  # far past the window, and across a page
     assert ours == theirs and (fewer, rows) == ([8, 8] + [16, 8] * 5, [8] * 17)
     assert all(map(torch.equal, merged.engine.runner.storage.layers, apart.engine.runner.storage.layers))
     assert merged.engine.stats.prefilled == apart.engine.stats.prefilled
 
 
-@pytest.mark.parametrize(("backend", "rows"), [("cpu", [256, 256, 256, 320]), ("reference", [256] * 5)])
-def test_a_cpu_merges_only_before_a_short_canvas(wide, backend, rows):
-    assert run(sfumato.load(wide, device="cpu", backend=backend), 520, steps=1)[1] == rows
+def test_a_short_canvas_takes_in_a_whole_commit(wide):
+    assert run(merging(wide), 520, steps=1)[1] == [256, 512, 320]
 
 
 def test_not_where_the_cache_has_no_room_for_both(wide):
-    llm = sfumato.load(wide, device="cpu")
+    llm = merging(wide)
     events, rows = run(rebuilt(llm, chunk=256), 270, steps=1)
     assert rows == [256, 256, 64] and events == run(llm, 270, steps=1)[0]
 
 
 def test_not_where_an_adapter_gives_the_encoder_its_own_layers(tiny):
-    llm = sfumato.load(tiny, device="cpu")
+    llm = merging(tiny)
     model = llm.engine.runner.model
     model.encoder_layers = torch.nn.ModuleList(model.layers)
     assert run(llm, 16)[1] == [8] * 5
@@ -78,11 +84,11 @@ def test_a_gpu_needs_one_more_graph_for_each_size_however_long_the_reply(wide, m
 
         return replay
 
-    llm, limits = sfumato.load(wide, device="cpu"), (1290, 350, 9)  # the first outlasts the sliding pool
+    llm, limits = on_cpu(wide), (1290, 350, 9)  # the first outlasts the sliding pool
     eager = [run(llm, most)[0] for most in limits]
     monkeypatch.setattr(model_runner, "Graphed", graphed)
     ops = llm.engine.runner.model.ops
-    ops.capturable, ops.merged_rows = True, math.inf
+    ops.capturable = ops.merges_commits = True
     llm = rebuilt(llm)
     assert [run(llm, most)[0] for most in limits] == eager
     steps = sorted((shape[3][1], len(shape) > 11) for shape in shapes if shape[0] == "step_pass")
@@ -90,7 +96,7 @@ def test_a_gpu_needs_one_more_graph_for_each_size_however_long_the_reply(wide, m
 
 
 def test_a_failure_in_the_pass_ends_only_its_request(tiny, monkeypatch):
-    llm = sfumato.load(tiny, device="cpu")
+    llm = merging(tiny)
     before = run(llm, 16)[0]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(llm.engine.runner.model, "commit_and_denoise", lambda *_: 1 / 0)

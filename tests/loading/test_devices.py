@@ -106,7 +106,7 @@ def test_where_triton_will_not_run_the_plan_and_the_release_are_for_the_referenc
 @pytest.mark.parametrize(
     ("host", "gpus", "short"),
     [(64, [], "Q8_0"), (22, [], "Q4_K_M"), (64, [Gpu(9, 0, 79)], "fp8"), (64, [Gpu(8, 6, 47)], "Q8_0"),
-     (64, [Gpu(8, 9, 23)], "nvfp4"), (32, [Gpu(8, 9, 15)], "Q4_K_M"), (32, [Gpu(8, 6, 11.4)], "Q4_K_M"),
+     (64, [Gpu(8, 9, 23)], "nvfp4"), (32, [Gpu(8, 9, 15)], "Q4_K_M"), (32, [Gpu(8, 6, 12)], "Q4_K_M"),
      (64, [Gpu(7, 5, 23)], "Q4_K_M"), (110, [Gpu(12, 1, 3, is_integrated=1)], "fp8")],
 )  # fmt: skip
 def test_the_release_that_fits(monkeypatch, host, gpus, short):

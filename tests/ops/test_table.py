@@ -1,7 +1,5 @@
 """The op table on every back end. Triton's kernels run on a GPU if there is one, else in its interpreter."""
 
-from dataclasses import replace
-
 import re
 from dataclasses import replace
 
@@ -98,7 +96,7 @@ def test_the_table_covers_each_format_of_a_file_where_it_occurs():
     assert {f"{case.op} {case.label}" for case in cases} >= {
         "linear 3 x 256 -> 256, q4_k", "linear 3 x 128 -> 256, q5_0", "linear 3 rows, stacked, q4_k, q6_k",
         "mlp 3 rows, q4_k, q5_0", "mlp 3 rows, q6_k, q8_0", "experts 3 rows, q4_k, q5_0", "experts 3 rows, q4_k, q8_0",
-        "embed 18 ids, q6_k", "predict peaked, q6_k",
+        "embed 18 ids, q6_k", "predict 18 rows, peaked, q6_k",
     }  # fmt: skip
 
 

@@ -95,8 +95,8 @@ def test_samples_follow_the_tempered_distribution():
 
 def test_launching_ahead_changes_no_event_and_wastes_little(settling):
     llm, launches, runs = sfumato.load(settling[1], device="cpu"), [], []
-    step = llm.engine.runner.step_pass
-    llm.engine.runner.step_pass = lambda *args: launches.append(1) or step(*args)
+    step = llm.engine.runner.step
+    llm.engine.runner.step = lambda *args: launches.append(1) or step(*args)
     for ahead in (False, True):
         llm.engine.runner.runs_ahead = ahead
         launches.clear()

@@ -63,7 +63,7 @@ class Scheduler:
         one = candidates[0] if len(candidates) == 1 else None
         if not (one and one.table and isinstance(one.pending, Denoise)):
             return False
-        if not self.runner.merges(one.missing, one.pending.rows) or one.fork > len(one.table.ids):
+        if not self.runner.merges(one.missing) or one.fork > len(one.table.ids):
             return False
         running, chunk = self._admit(candidates)
         return bool(running) and one.missing + one.pending.rows <= chunk

@@ -24,7 +24,7 @@ class Ops:
     name = "reference"
     capturable = False  # whether a pass makes no host read, and so can become a CUDA graph
     shortens_canvases = False  # whether a reply that is known to be short gets a canvas of fewer rows
-    merged_rows = 0.0  # a canvas of at most so many is quicker if its first step shares the pass of the commit before
+    merges_commits = False  # whether a commit and the next step are quicker as one pass, which reads the weights once
 
     def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.device, self.dtype, self.eps = device, dtype, eps

@@ -90,10 +90,9 @@ class ModelRunner:
         given, draw = Canvas(*_joined(canvases)), Draw(*_joined(draws))
         return self._outputs(given, *self.step(self.prepare(tables, given.ids.shape[1]), given, draw))
 
-    def merges(self, tokens: int, rows: int) -> bool:
-        """Whether to commit `tokens` in the pass of a step of `rows`. Only a whole canvas is, for few CUDA graphs."""
-        pays = tokens == self.config.canvas and rows <= self.model.ops.merged_rows
-        return pays and self._denoiser.encoder_layers is None
+    def merges(self, tokens: int) -> bool:
+        """Whether to commit so many in the next step's pass. Only a whole canvas is, so that a GPU needs few graphs."""
+        return self.model.ops.merges_commits and tokens == self.config.canvas and self._denoiser.encoder_layers is None
 
     @torch.no_grad()
     def commit_and_denoise(self, table: BlockTable, ids: list[int], canvas: Canvas, draw: Draw) -> StepOutput:

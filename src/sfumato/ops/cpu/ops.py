@@ -24,7 +24,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, 
 
 class CpuOps(Ops):
     name = "cpu"
-    shortens_canvases, merged_rows = True, 64  # a longer step is bound by arithmetic, not by reading the weights
+    shortens_canvases = True
 
     def __init__(
         self,

@@ -1,6 +1,5 @@
 """The ops, on Triton's kernels. No op reads anything back to the host."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -20,7 +19,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Role, Weight
 class TritonOps(Ops):
     name = "triton"
     shortens_canvases = True
-    merged_rows = math.inf  # a step is bound by reading the experts
+    merges_commits = True  # a step is bound by reading the experts
 
     def __init__(self, card: Card, dtype: torch.dtype, eps: float) -> None:
         super().__init__(card.device, dtype, eps)
