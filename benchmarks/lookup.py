@@ -20,8 +20,9 @@ coast path to eat at the old customs house. A retired teacher keeps a small muse
 where visitors can see nets, photographs and a model of the last steam drifter. She opens it on Tuesday and \
 Saturday, or whenever somebody knocks at her door. Last spring she found the bell in a barn, and she hopes \
 to hang it again before the end of the year."""
+KEEP = "Keep everything else the same."
 PROMPTS = {
-    "a rewrite": f"{TEXT}\n\nRepeat the text above word for word, but change Denby to Alston.",
+    "a rewrite": f"Rewrite the following text, replacing the word 'Denby' with 'Alston'. {KEEP}\n\n{TEXT}",
     "a story": "Write a story about a fox who learns to sail.",
     "an explanation": "Explain how vaccines work.",
 }

@@ -48,7 +48,7 @@ def read_prompt(folder, tokens, backend):
 
     warnings.filterwarnings("ignore", ".*has no tokenizer")
     llm = sfumato.load(folder, device="cpu", backend=backend, context=tokens + 256)
-    llm.generate([3] * 600, max_tokens=1, steps=2, seed=0)  # what any prompt needs is not growth
+    llm.generate([3] * 600, max_tokens=256, steps=2, seed=0)  # what any prompt needs is not growth
     before = resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     reply = llm.generate(random.Random(0).choices(range(512), k=tokens), max_tokens=256, steps=2, seed=0)
@@ -103,7 +103,7 @@ def model(options):
         llm.tokenize("A prompt as long as the context. " * (llm.context // 8))
     # A whole chunk, so that prefill takes all the workspace that it ever does.
     length = min(llm.engine.runner.chunk, llm.context // 2)
-    reply = llm.generate(random.Random(0).choices(range(110, 500), k=length), max_tokens=16, steps=2, seed=0)
+    reply = llm.generate(random.Random(0).choices(range(110, 500), k=length), max_tokens=256, steps=2, seed=0)
     peak, timings = resident(), reply.timings
     print(f"prefill of {length:<4}       {timings.prefill:7.1f} s")
     print(f"a step                {(timings.total - timings.prefill) / reply.steps:7.1f} s")

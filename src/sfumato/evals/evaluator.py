@@ -81,9 +81,9 @@ class Evaluator:
 
     def warm_up(self) -> None:
         """Kernels compile on first use, which is no part of a model's speed."""
-        short = {"max_tokens": 4, "steps": 1 if self.llm.processor.config.canvas else None}
-        options: dict[str, Any] = self.keywords(0, {}) | short
-        self.llm.generate("Hello", **options)
+        config, options = self.llm.processor.config, self.keywords(0, {})
+        for most in (4, *config.short_canvases * (self.mode != "causal")):  # each outgrows the canvas before
+            self.llm.generate("Hello", **options | {"max_tokens": most, "steps": 1 if config.canvas else None})
 
     def run(self, sample: Sample) -> SampleResult:
         if sample.method == "decide":

@@ -25,7 +25,7 @@ from sfumato.quant import Adapted, Blocks, Mixed, Packed, Role, Scaled, Weight, 
 class CpuOps(Ops):
     name = "cpu"
     heads_first = True  # a task reads one head, and memory is read fastest in order
-    shortens_canvases, merged_rows = True, 64  # a longer step is bound by arithmetic, not by reading the weights
+    shortens_canvases = True
 
     def __init__(
         self,
