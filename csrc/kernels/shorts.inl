@@ -189,19 +189,22 @@ void columns_to_shorts(const Byte* bricks, Size blocks, Size groups, Size first,
         const Vec inverse = splat(inverse_of(scale));
         for (Size v = 0; v < ALL; ++v) {
             by[v] = by[v] * inverse;
-            plus[v] = mul_add(by[v], splat(-Format::CENTRE - Format::ZERO), plus[v] * inverse);
+            plus[v] = mul_add(by[v], splat(-Format::CENTRE - Format::ZERO), plus[v] * inverse) + splat(ROUNDER);
         }
         for (Size i = 0; i < ALL / 2; ++i) {
             const Size v = i / VECTORS * 2 * VECTORS + i % VECTORS, w = v + VECTORS;
             const Lanes low = rows(v), high = rows(w);
-            const Vec factors[2] = {by[v], by[w]}, offsets[2] = {plus[v], plus[w]};
+            // Bytes 1 and 2 are masked where they lie, and their factors make up for it.
+            const Vec offsets[2] = {plus[v], plus[w]};
+            Vec factors[2][3];
+            UNROLL for (int k = 0; k < 6; ++k) factors[k / 3][k % 3] = by[k < 3 ? v : w] * splat(1.0f / (1 << k % 3 * 8));
             UNROLL for (int j = 0; j < RUN_WORDS; ++j) {
                 const int word = part % S::RUNS * RUN_WORDS + j;
                 const Ints codes[2] = {Format::codes(low, span, word), Format::codes(high, span, word)};
                 UNROLL for (int byte = 0; byte < WORD; ++byte) {
-                    const auto value = [&](int n) {
-                        const Vec code = to_float(codes[n] >> 8 * byte & splat_int(255));
-                        return as_ints(mul_add(code, factors[n], offsets[n]) + splat(ROUNDER));
+                    const auto value = [&](int n) ALWAYS {
+                        const Ints code = byte < 3 ? codes[n] & splat_int(255 << 8 * byte) : codes[n] >> 24;
+                        return as_ints(mul_add(to_float(code), factors[n][byte % 3], offsets[n]));
                     };
                     store_ints(out + (j * WORD + byte) * DEPTH / 2 + i * LANES, pair(value(0), value(1)));
                 }

@@ -33,7 +33,9 @@ struct SuperblockLoop {
     template <int ROWS, bool FIRST>
     INLINE void add(const Input* x, float (*results)[GROUPS * GROUP]) {
         Ints all_totals[ROWS][WIDTH], (*totals)[WIDTH] = all_totals;
-        if constexpr (2 * ROWS * WIDTH + WIDTH >= REGISTERS) pin(totals);  // in memory, so that the sums need not be
+        const auto keep_in_memory = [&]() ALWAYS {  // or GCC would spill the sums, which change far more often
+            if constexpr (2 * ROWS * WIDTH + WIDTH >= REGISTERS) pin(totals);
+        };
         UNROLL for (int i = 0; i < ROWS * WIDTH; ++i) totals[i / WIDTH][i % WIDTH] = splat_int(0);
         const Bricks from = bricks;
         const Ahead coming = ahead;
@@ -58,6 +60,7 @@ struct SuperblockLoop {
                     if constexpr (ROWS == ROWS_AT_ONCE) own[turn][j][v] = codes;
                     return codes;
                 });
+                keep_in_memory();
                 UNROLL for (int i = 0; i < ROWS * WIDTH * ends_fold; ++i) {
                     const int r = i / WIDTH, v = i % WIDTH;
                     const Ints by = times_shorts(multiples[fold][v], splat_int(x[r].multiples[fold]));
@@ -66,6 +69,7 @@ struct SuperblockLoop {
                 }
             }
         }
+        keep_in_memory();
         UNROLL for (int v = 0; v < WIDTH; ++v) {
             const Vec scale = Format::scale(from[v], 0);
             UNROLL for (int r = 0; r < ROWS; ++r) {

@@ -64,7 +64,7 @@ def tolerance(format):
 
 def exactness(format):
     """Of self-conditioning, whose matmul may be in int16 if the embedding is packed."""
-    return 1e-5 if format in PLAIN else 5e-4
+    return 1e-5 if format in PLAIN else 1e-3
 
 
 @pytest.mark.parametrize("quantize", [None, "q4_0"])

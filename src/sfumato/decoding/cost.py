@@ -22,18 +22,20 @@ class Rates(NamedTuple):
 
 
 RATES = {
-    "avx512": Rates(280, 70, 19),
-    "avx2": Rates(200, 55, 17),
-    "portable": Rates(30, 15, 3),
-    "reference": Rates(45, 45, 0.5),  # which unpacks the weights for each pass
-    # Not measured:
-    "avxvnni": Rates(280, 55, 15),
+    # Fitted on Zen 4:
+    "avx512": Rates(277, 78, 12.5),
+    "avx2": Rates(181, 70, 13),
+    "portable": Rates(21, 24, 3.8),
+    # Estimated:
+    "reference": Rates(45, 45, 0.4),  # it unpacks the weights for each pass
+    "avxvnni": Rates(270, 70, 13),
     "neon": Rates(200, 45, 20),
-    "i8mm": Rates(250, 30, 15),
+    "i8mm": Rates(250, 30, 13),
     "gpu": Rates(200_000, 100_000, 900),
 }
 _DESKTOP_MEMORY, _SERVER_MEMORY = 70, 5  # GB/s: all that two channels give, and what larger machines have for each core
-_LAYER_SECONDS = 1e-4  # of launching a layer's ops, and of its norms and attention
+# Seconds that a layer takes besides its matmuls. On a CPU, only a pass of one row is replayed without Python.
+_REPLAYED, _LAUNCHED, _A_ROW = 3e-5, 1.1e-4, 1e-5
 _HEAD_OPERATIONS = 40  # to sample from one logit
 _SKEW = 0.66  # the share of its experts that a canvas reaches: 84 of 128
 
@@ -52,7 +54,8 @@ class PassCost:
     def __init__(self, model: Model, threads: int | None = None) -> None:
         self._config, ops = model.config, model.ops
         self._weights = _WEIGHTS.get(model) or _WEIGHTS.setdefault(model, _weights_of(model))
-        if ops.device.type == "cpu":
+        self._on_cpu = ops.device.type == "cpu"
+        if self._on_cpu:
             own, threads = RATES[getattr(ops, "instructions", ops.name)], threads or torch.get_num_threads()
             memory = min(own.memory * threads, max(_DESKTOP_MEMORY, _SERVER_MEMORY * threads))
             self.rates = Rates(own.packed * threads, own.plain * threads, memory)
@@ -73,7 +76,8 @@ class PassCost:
         for one in self._weights:
             work = 2 * rows * one.values * (share if one.routed else 1) / (rates.packed if one.packed else rates.plain)
             total += math.hypot(work, one.bytes * (reached if one.routed else 1) / rates.memory)
-        return total / 1e9 + _LAYER_SECONDS * len(config.layers)
+        layer = _LAUNCHED + _A_ROW * rows if rows > 1 and self._on_cpu else _REPLAYED
+        return total / 1e9 + layer * len(config.layers)
 
 
 def _weights_of(model: Model) -> list[_Weights]:
