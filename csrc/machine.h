@@ -15,17 +15,22 @@ const std::vector<const Kernels*>& instruction_sets();
 
 inline Size pieces(Size total, Size piece) { return (total + piece - 1) / piece; }
 
+// Asks for huge pages, where the system has them.
+void prefer_huge_pages(void* memory, std::size_t bytes);
+
 // Scratch memory that starts on a cache line and is not cleared.
 template <class T>
 class Buffer {
 public:
-    explicit Buffer(Size count) : bytes_(new char[count * sizeof(T) + LINE]) {}
+    explicit Buffer(Size count) : bytes_(new char[count * sizeof(T) + LINE]) {
+        if (count * sizeof(T) >= LARGE) prefer_huge_pages(bytes_.get(), count * sizeof(T));
+    }
     T* data() const {
         return reinterpret_cast<T*>(bytes_.get() + (LINE - reinterpret_cast<std::uintptr_t>(bytes_.get()) % LINE));
     }
 
 private:
-    static constexpr std::size_t LINE = 64;
+    static constexpr std::size_t LINE = 64, LARGE = 32 << 20;
     std::unique_ptr<char[]> bytes_;
 };
 

@@ -1,4 +1,5 @@
-// Asks the processor which instruction sets it has, so that one build serves old and new machines.
+// Asks the processor which instruction sets it has, so that one build serves old and new machines, and the
+// system for huge pages.
 #include "machine.h"
 
 #if defined(SFUMATO_X86) && defined(_MSC_VER)
@@ -7,6 +8,10 @@
 #include <cpuid.h>
 #elif defined(SFUMATO_ARM) && defined(__linux__)
 #include <sys/auxv.h>
+#endif
+
+#ifdef __linux__
+#include <sys/mman.h>
 #endif
 
 namespace sfumato {
@@ -86,6 +91,14 @@ std::vector<const Kernels*> detect() { return {}; }
 #endif
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr std::uintptr_t PAGE = 2 << 20;
+    const std::uintptr_t first = (reinterpret_cast<std::uintptr_t>(memory) + PAGE - 1) / PAGE * PAGE;
+    madvise(reinterpret_cast<void*>(first), (bytes - PAGE) / PAGE * PAGE, MADV_HUGEPAGE);
+#endif
+}
 
 const std::vector<const Kernels*>& instruction_sets() {
     static const std::vector<const Kernels*> sets = [] {

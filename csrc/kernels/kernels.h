@@ -26,6 +26,13 @@ static INLINE void prefetch([[maybe_unused]] const void* p) {
 #endif
 }
 
+// Only as far as L2, which can wait for more lines at once.
+static INLINE void prefetch_to_l2([[maybe_unused]] const void* p) {
+#if defined(__GNUC__)
+    __builtin_prefetch(p, 0, 2);
+#endif
+}
+
 static INLINE void prefetch(const Byte* p, Size bytes) {
     for (Size at = 0; at < bytes; at += 64) prefetch(p + at);
 }

@@ -26,7 +26,8 @@ void add_strip(Bricks strip, Size blocks, const Byte* rounded, Size rows, float 
     constexpr std::uint64_t BRICK = Shape<Format>::BRICK, STEPS = Step::STEPS;
     const auto* x = reinterpret_cast<const typename Step::Input*>(rounded);
     for (std::uint64_t i = 0; i < blocks * STEPS; ++i, x += rows) {
-        const Ahead ahead(strip.first, i * (BRICK / STEPS), blocks * BRICK, GROUPS);
+        // Where the scales end a brick, they are read before the rest of it.
+        const Ahead ahead(strip.first, i * (BRICK / STEPS) + Format::PAIRS_AT * GROUP, blocks * BRICK, GROUPS);
         Step step({strip.first + i / STEPS * BRICK, strip.apart}, i % STEPS, ahead);
         if constexpr (MOST == 1) {
             step.template add<1, true>(x, results);

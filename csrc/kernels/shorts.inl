@@ -197,7 +197,8 @@ void columns_to_shorts(const Byte* bricks, Size blocks, Size groups, Size first,
             // Bytes 1 and 2 are masked where they lie, and their factors make up for it.
             const Vec offsets[2] = {plus[v], plus[w]};
             Vec factors[2][3];
-            UNROLL for (int k = 0; k < 6; ++k) factors[k / 3][k % 3] = by[k < 3 ? v : w] * splat(1.0f / (1 << k % 3 * 8));
+            UNROLL for (int k = 0; k < 6; ++k)
+                factors[k / 3][k % 3] = by[k < 3 ? v : w] * splat(1.0f / (1 << k % 3 * 8));
             UNROLL for (int j = 0; j < RUN_WORDS; ++j) {
                 const int word = part % S::RUNS * RUN_WORDS + j;
                 const Ints codes[2] = {Format::codes(low, span, word), Format::codes(high, span, word)};

@@ -13,7 +13,7 @@ struct SpanLoop {
     const Byte* in_place[GROUPS];
 
     INLINE SpanLoop(Bricks bricks, unsigned span, Ahead ahead) {
-        ahead.fetch<GROUPS, S::BRICK / STEPS, 1>(0, 0);
+        ahead.fetch<GROUPS, S::BRICK / STEPS>(0, 0);
         UNROLL for (int group = 0; group < GROUPS * IN_PLACE; ++group)
             in_place[group] = bricks[group * VECTORS].brick + (Format::WHOLE_BYTES_AT + span * Format::SPAN) * GROUP;
         UNROLL for (int i = 0; i < S::WORDS * WIDTH * !IN_PLACE; ++i)

@@ -17,11 +17,16 @@ struct Ahead {
     INLINE Ahead(const Byte* strip, Size at, Size bytes, int groups)
         : next(strip + at + DISTANCE + (at + DISTANCE < bytes ? 0 : (groups - 1) * bytes)), group_bytes(bytes) {}
 
-    // Part `part` of PARTS, of the `turn`th BYTES of each group.
-    template <int GROUPS, int BYTES, int PARTS>
+    // Part `part` of PARTS, of the `turn`th BYTES of each group. A superblock is not read in order, so the processor
+    // does not make up for prefetches that it drops, and those to L1 are dropped sooner.
+    template <int GROUPS, int BYTES, int PARTS = 1>
     INLINE void fetch(Size turn, int part) const {
         UNROLL for (int line = part * 64; line < BYTES; line += PARTS * 64)
             UNROLL for (int group = 0; group < GROUPS; ++group)
-                prefetch(next + group * group_bytes + turn * BYTES + line);
+                if (const Byte* const at = next + group * group_bytes + turn * BYTES + line; PARTS > 1) {
+                    prefetch_to_l2(at);
+                } else {
+                    prefetch(at);
+                }
     }
 };
