@@ -172,7 +172,8 @@ def width(server, options):
 
         runs = in_turns(options.rounds, {mode: partial(run, mode) for mode in MODES})
         step, token = map(statistics.median, runs.values())
-        row(clients, f"{step:.2f}", f"{token:.3f}", f"{clients / token:.1f}", f"{config.short_canvases[0] * token / step:.1f}")
+        ties = config.short_canvases[0] * token / step  # so short a reply gets the shortest canvas
+        row(clients, f"{step:.2f}", f"{token:.3f}", f"{clients / token:.1f}", f"{ties:.1f}")
 
 
 def fraction(layers):

@@ -46,6 +46,9 @@ async def file(name: str) -> Response:
 async def run(body: Run, http: Request) -> Response:
     service = service_of(http)
 
+    if body.mode in (None, "auto"):  # the page is there to show a canvas, even where that is not the quickest way
+        body = body.model_copy(update={"mode": "diffusion" if service.processor.config.canvas else "causal"})
+
     def crowded() -> bool:
         return sum(not sequence.finished for sequence in service.engine.sequences) > 1
 
@@ -53,8 +56,7 @@ async def run(body: Run, http: Request) -> Response:
         return task_of(body, processor, crowded)
 
     handle = await admit(http, GenerationRequest(Custom(build, Cost.SECONDS), body))
-    mode = body.mode or service.processor.defaults.mode
-    frames = Frames(service.processor, body.max_tokens, commits_drafts=body.task != "fill" and mode == "diffusion")
+    frames = Frames(service.processor, body.max_tokens, commits_drafts=body.task != "fill" and body.mode == "diffusion")
 
     async def stream() -> AsyncGenerator[bytes, None]:
         async for event in handle:
