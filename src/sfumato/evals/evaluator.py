@@ -83,7 +83,8 @@ class Evaluator:
         """Kernels compile on first use, which is no part of a model's speed."""
         config, options = self.llm.processor.config, self.keywords(0, {})
         for most in (4, *config.short_canvases * (self.mode != "causal")):  # each outgrows the canvas before
-            self.llm.generate("Hello", **options | {"max_tokens": most, "steps": 1 if config.canvas else None})
+            options.update(max_tokens=most, steps=1 if config.canvas else None)
+            self.llm.generate("Hello", **options)
 
     def run(self, sample: Sample) -> SampleResult:
         if sample.method == "decide":
