@@ -39,7 +39,8 @@ class Echo:
             if text.endswith("fail"):
                 raise sfumato.NumericalError("[bold]NaN\x1b[2J")
             yield Commit(self.detokenize(ids), ids)
-        yield Finished(Reply(text, [], "stop", "", [], 3, 3, 0, Usage(1, len(text), 0), Timings(0, 0, 1, 1234.5)))
+        totals = Usage(1, len(text), 0), Timings(0, 0, 1, 1234.5)
+        yield Finished(Reply(text, [], "stop", "", [], 3, 3, 0, *totals, mode="diffusion"))
 
 
 def load(options):

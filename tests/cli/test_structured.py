@@ -160,7 +160,7 @@ def test_every_frame_shows_a_start_of_the_answer(watch, script, mode):
     script(POEM, canvas=16)
     result = watch("run", "Hi", "--mode", mode)
     assert all(POEM.startswith(body) for body in bodies(result)) and len(set(bodies(result))) > 4
-    assert re.fullmatch(rf"{POEM}\n68 tokens · \S+ tokens/s · \d+ passes · reference back end", result.last)
+    assert re.fullmatch(rf"{POEM}\n68 tokens · \S+ tokens/s · \d+ passes · {mode} · reference back end", result.last)
 
 
 def test_the_rejected_part_of_a_verified_draft_goes(watch, script):

@@ -24,7 +24,7 @@ def final_screen(output, lines, columns):
 def test_the_answer_stands_once_above_the_figures(terminal, lines, columns):
     answer = "one\n\n" + "x" * 100 + "\n" + "\n".join(map(str, range(30)))
     result = terminal("run", answer, size=(lines, columns)).finish()
-    text = answer + "\n185 tokens · 1,234 tokens/s · 3 steps · scripted back end"
+    text = answer + "\n185 tokens · 1,234 tokens/s · 3 steps · diffusion · scripted back end"
     rows = [line[at : at + columns].rstrip() for line in text.split("\n") for at in range(0, len(line) or 1, columns)]
     assert final_screen(result.out, lines, columns) == rows
     assert "░" in result.out or lines == 1

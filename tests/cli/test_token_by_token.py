@@ -25,7 +25,7 @@ def test_a_terminal_shows_each_token_and_no_steps(watch):
     result = watch("run", QUESTION, *SHORT)
     answer, bodies = "The capital of France is Paris.", [frame.rpartition("\n")[0] for frame in result.frames]
     assert all(answer.startswith(body) for body in bodies) and len(set(bodies)) == 8
-    assert re.fullmatch(rf"{answer}\n7 tokens · \S+ tokens/s · \w+ back end", result.last)
+    assert re.fullmatch(rf"{answer}\n7 tokens · \S+ tokens/s · causal · \w+ back end", result.last)
 
 
 def test_a_trace_names_the_mode_that_ran(invoke, tmp_path):

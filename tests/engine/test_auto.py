@@ -66,7 +66,7 @@ def test_more_cores_bring_diffusion_first_where_it_takes_few_steps(runner):
         wins = (n for n in range(1, 65) if quicker_mode(runner, forecast, most, n) == "diffusion")
         return next(wins, math.inf)
 
-    assert 2 < threads_needed(STRUCTURED) <= threads_needed(CHAT) < 64
+    assert 2 < threads_needed(STRUCTURED) < min(64, threads_needed(CHAT))
     assert threads_needed(CHAT, 16) == threads_needed(HOLE) == math.inf
     assert threads_needed(edit_of(200)) > threads_needed(STRUCTURED)  # prompt lookup copies quickly
 

@@ -20,7 +20,7 @@ FIELDS = {"temperature": 0.5, "top_k": 3, "top_p": 0.5, "min_p": 0.1, "presence_
 def test_the_fields_reach_a_mode_that_samples_tokens_and_are_reported_where_they_do_not(serve, route, monkeypatch):
     server, seen, fields = serve("```\nab\n```"), [], FIELDS | {"repeat_penalty": 1.25}
     resolve = server.llm.processor.resolve
-    monkeypatch.setattr(server.llm.processor, "resolve", lambda params: seen.append(params) or resolve(params))
+    monkeypatch.setattr(server.llm.processor, "resolve", lambda *given: seen.append(given[0]) or resolve(*given))
     assert server.post(route, **ROUTES[route], **fields).json()["sfumato"]["ignored"] == sorted(fields)
     assert server.post(route, **ROUTES[route], **fields, sfumato={"mode": "causal"}).json()["sfumato"]["ignored"] == []
     assert [params.given("tokens") for params in seen] == [{}, FIELDS | {"repetition_penalty": 1.25}]

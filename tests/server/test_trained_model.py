@@ -30,7 +30,7 @@ def test_the_openai_sdk(serve, sdk, llm):
     form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     answer = client.chat.completions.create(model="any", messages=FRANCE, response_format=form)
     assert json.loads(answer.choices[0].message.content) == {"city": "Paris"}
-    assert client.models.list().data[0].modes == ["causal"]
+    assert client.models.list().data[0].modes == ["auto", "causal"]
 
 
 def test_the_other_routes_answer_or_say_that_they_need_a_canvas(serve, llm):

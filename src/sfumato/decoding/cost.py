@@ -35,7 +35,7 @@ RATES = {
 }
 _DESKTOP_MEMORY, _SERVER_MEMORY = 70, 5  # GB/s: all that two channels give, and what larger machines have for each core
 # Seconds that a layer takes besides its matmuls. On a CPU, only a pass of one row is replayed without Python.
-_REPLAYED, _LAUNCHED, _A_ROW = 3e-5, 1.1e-4, 1e-5
+_REPLAYED, _LAUNCHED, _A_ROW = 3e-5, 1.1e-4, 2e-5  # the last on one thread
 _HEAD_OPERATIONS = 40  # to sample from one logit
 _SKEW = 0.66  # the share of its experts that a canvas reaches: 84 of 128
 
@@ -55,8 +55,9 @@ class PassCost:
         self._config, ops = model.config, model.ops
         self._weights = _WEIGHTS.get(model) or _WEIGHTS.setdefault(model, _weights_of(model))
         self._on_cpu = ops.device.type == "cpu"
+        self._threads = threads = threads or torch.get_num_threads()
         if self._on_cpu:
-            own, threads = RATES[getattr(ops, "instructions", ops.name)], threads or torch.get_num_threads()
+            own = RATES[getattr(ops, "instructions", "reference")]
             memory = min(own.memory * threads, max(_DESKTOP_MEMORY, _SERVER_MEMORY * threads))
             self.rates = Rates(own.packed * threads, own.plain * threads, memory)
         else:
@@ -76,7 +77,7 @@ class PassCost:
         for one in self._weights:
             work = 2 * rows * one.values * (share if one.routed else 1) / (rates.packed if one.packed else rates.plain)
             total += math.hypot(work, one.bytes * (reached if one.routed else 1) / rates.memory)
-        layer = _LAUNCHED + _A_ROW * rows if rows > 1 and self._on_cpu else _REPLAYED
+        layer = _LAUNCHED + _A_ROW * rows / self._threads if rows > 1 and self._on_cpu else _REPLAYED
         return total / 1e9 + layer * len(config.layers)
 
 

@@ -59,9 +59,7 @@ class Call:
         return True
 
     def take_spelling(self, token: int) -> bool:
-        """A control token in a string is data, unless it ends a call that has lost its closing quote."""
-        if token in self._ends and self.written.rstrip().endswith(b"}"):
-            return False
+        """A control token in a string is data."""
         data = json.dumps(self.tokenizer.piece(token), ensure_ascii=False)[1:-1].encode()
         if fits := self.matcher.fits(data):
             self._write(data)
