@@ -13,6 +13,7 @@ namespace {
 
 constexpr int REGISTERS = 16, ROWS_AT_ONCE = 4, GROUPS_AT_ONCE = 1;
 constexpr bool NARROW_SUMS = true, SIGNED_CODES = false, QUICK_SHORTS = true;
+constexpr bool SUPERBLOCKS = false;  // their longer loops gain nothing here, and cost a tenth on Zen 3
 
 #include "kernels/avx.inl"
 

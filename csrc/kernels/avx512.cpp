@@ -14,7 +14,7 @@ namespace {
 
 constexpr Size LANES = 16;
 constexpr int REGISTERS = 32, ROWS_AT_ONCE = 6, GROUPS_AT_ONCE = 2;
-constexpr bool NARROW_SUMS = false, SIGNED_CODES = false, QUICK_SHORTS = true;
+constexpr bool NARROW_SUMS = false, SIGNED_CODES = false, QUICK_SHORTS = true, SUPERBLOCKS = true;
 
 struct Vec {
     __m512 v;

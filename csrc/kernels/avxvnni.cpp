@@ -15,7 +15,7 @@ namespace sfumato {
 namespace {
 
 constexpr int REGISTERS = 16, ROWS_AT_ONCE = 5, GROUPS_AT_ONCE = 1;  // ten sums hide the dot product's latency
-constexpr bool NARROW_SUMS = false, SIGNED_CODES = false, QUICK_SHORTS = true;
+constexpr bool NARROW_SUMS = false, SIGNED_CODES = false, QUICK_SHORTS = true, SUPERBLOCKS = true;
 
 #include "kernels/avx.inl"
 

@@ -94,8 +94,11 @@ struct WithMins : Defaults {
 
 struct Q4_K : WithMins<4> {
     static constexpr int MAX_CODE = 15, MAX_MULTIPLE = 63;
-    static constexpr bool SUPERBLOCK = true;
+    static constexpr bool SUPERBLOCK = SUPERBLOCKS;
     static INLINE Ints multiple(Lanes rows, unsigned span, int) { return six_bits(rows, span, 0); }
+    static INLINE Vec scale(Lanes rows, unsigned span) {
+        return SUPERBLOCK ? rows.half(0) : to_float(multiple(rows, span, 0)) * rows.half(0);
+    }
 };
 
 // Read span by span: a run's sum fits in an int16 only if it is centred, and the centre is then part of the offset.
@@ -110,7 +113,7 @@ struct Q5_K : WithMins<5> {
 struct Q6_K : Defaults {
     static constexpr int VALUES = 256, RUN = 16, BYTES = 210, PAIRS_AT = 208, CENTRE = 32;
     static constexpr int MAX_CODE = 32, MAX_MULTIPLE = 128;
-    static constexpr bool SUPERBLOCK = true;
+    static constexpr bool SUPERBLOCK = SUPERBLOCKS;
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
         const Size half = span / 4;
@@ -151,7 +154,8 @@ struct Affine : Defaults {
 template <class Format>
 INLINE Vec run_scale(Lanes rows, unsigned span, [[maybe_unused]] int run) {
     Vec scale = Format::scale(rows, span);
-    if constexpr (Format::SUPERBLOCK) scale = scale * to_float(Format::multiple(rows, span, run));
+    if constexpr (Format::SUPERBLOCK || Format::RUN < Format::SPAN)
+        scale = scale * to_float(Format::multiple(rows, span, run));
     return scale;
 }
 
@@ -164,6 +168,11 @@ struct Shape {
     // With narrow sums two int16 share a run: for 4-bit codes each gets at most 16 * 15 * 127, and CENTRE keeps 5 and 6
     // bits in range too. Whole bytes leave no room, so each word's products are widened.
     static constexpr bool WIDEN_EACH = NARROW_SUMS && Format::WHOLE_BYTES_AT;
+
+    // A span of two runs is zipped, two values at a time. A lane's lower sum is then one run's and its upper the other's,
+    // so widening applies both multiples.
+    static constexpr bool ZIPPED = RUNS > 1 && !Format::SUPERBLOCK;
+    static_assert(!ZIPPED || NARROW_SUMS);
 
     // Where the dot product takes signed codes, whole bytes are moved down by this much.
     static constexpr int LOWERED = SIGNED_CODES && Format::WHOLE_BYTES_AT ? 128 : 0;

@@ -2,7 +2,7 @@
 
 constexpr Size LANES = 4;
 constexpr int REGISTERS = 32, ROWS_AT_ONCE = 4, GROUPS_AT_ONCE = 1;
-constexpr bool NARROW_SUMS = false, SIGNED_CODES = true, QUICK_SHORTS = false;
+constexpr bool NARROW_SUMS = false, SIGNED_CODES = true, QUICK_SHORTS = false, SUPERBLOCKS = true;
 
 struct Vec {
     float32x4_t v;

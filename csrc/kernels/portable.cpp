@@ -15,6 +15,7 @@ constexpr int GROUPS_AT_ONCE = 1;     // and of weights. Each row takes GROUP / 
 constexpr bool NARROW_SUMS = true;    // whether `dot` keeps two int16 in a lane, or one int32
 constexpr bool SIGNED_CODES = false;  // whether it takes the weights' codes as int8, or as uint8
 constexpr bool QUICK_SHORTS = false;  // whether `dot_shorts` is quicker than two `mul_add`
+constexpr bool SUPERBLOCKS = true;    // whether Q4_K and Q6_K keep integer sums for 256 columns, or for 32
 
 // GCC does not find the vectors from plain loops, and its matmuls then run five times slower.
 #if defined(__GNUC__)

@@ -21,6 +21,10 @@ INLINE RunSums round_run(const float* x, float scale, std::int8_t* codes) {
     return {all, NARROW_SUMS ? pair(start(first), start(all - first)) : start(all)};
 }
 
+// The most that a run's magnitudes may add up to, less what rounding may add, if its sum is to fit an int16.
+template <class Format>
+constexpr float RUN_ROOM = 32767 / Format::MAX_CODE - Format::RUN;
+
 template <class Format>
 struct RoundedSpan {
     std::int8_t codes[Format::SPAN];
@@ -39,8 +43,22 @@ struct RoundedSpan {
             poison = mul_add(value, splat(0), poison);  // NaN unless all are finite
         }
         scale = largest(reach) / 127 + sum(poison);
+        if constexpr (Shape<Format>::ZIPPED) return set_zipped(x);
         const RunSums sums = round_run<Format>(x, scale, codes);
         total = sums.all * scale * (Format::OFFSETS ? 1 : -Shape<Format>::ZERO), start = sums.start;
+    }
+
+    INLINE void set_zipped(const float* x) {
+        constexpr int RUN = Format::RUN;
+        for (int run = 0; run < 2; ++run) {
+            Vec sizes = splat(0);
+            UNROLL for (int i = 0; i < RUN; i += LANES) sizes = sizes + magnitude(load(x + run * RUN + i));
+            if (const float needed = sum(sizes) / RUN_ROOM<Format>; needed > scale) scale = needed;
+        }
+        std::int8_t runs[2][RUN];
+        const Word a = round_run<Format>(x, scale, runs[0]).start, b = round_run<Format>(x + RUN, scale, runs[1]).start;
+        total = 0, start = pair(a + (a >> 16), b + (b >> 16));
+        UNROLL for (int i = 0; i < RUN; ++i) memcpy(codes + 2 * i, runs[i % 2] + i / 2 * 2, 2);
     }
 };
 
@@ -57,8 +75,6 @@ struct RoundedSuperblock {
     float scale, sum_scale;
 
     INLINE void set(const float* x) {
-        // The most that the codes' magnitudes may add up to, less what rounding may add.
-        constexpr float RUN_ROOM = 32767 / Format::MAX_CODE - RUN;
         constexpr float ROOM = INT32_MAX / (Format::MAX_CODE * Format::MAX_MULTIPLE) - Format::VALUES * MAX_MULTIPLE;
         float needs[RUNS], most = 0, all = 0;
         for (int run = 0; run < RUNS; ++run) {
@@ -68,7 +84,7 @@ struct RoundedSuperblock {
                 reach = larger(reach, size), sizes = sizes + size;
             }
             const float size = sum(sizes);
-            needs[run] = greatest(largest(reach) * (1.0f / 127), size * (1 / RUN_ROOM));
+            needs[run] = greatest(largest(reach) * (1.0f / 127), size * (1 / RUN_ROOM<Format>));
             most = greatest(most, needs[run]), all += size;
         }
         if (!(all < INFINITY && most > 1e-33f)) {

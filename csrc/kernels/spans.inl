@@ -8,7 +8,7 @@ struct SpanLoop {
     static constexpr bool IN_PLACE = Format::WHOLE_BYTES_AT && !S::LOWERED;
 
     // One span of the bricks, decoded.
-    Ints own[S::WORDS][WIDTH];
+    Ints own[S::WORDS][WIDTH], multiples[WIDTH];
     Vec scales[WIDTH], offsets[WIDTH];
     const Byte* in_place[GROUPS];
 
@@ -16,9 +16,19 @@ struct SpanLoop {
         ahead.fetch<GROUPS, S::BRICK / STEPS>(0, 0);
         UNROLL for (int group = 0; group < GROUPS * IN_PLACE; ++group)
             in_place[group] = bricks[group * VECTORS].brick + (Format::WHOLE_BYTES_AT + span * Format::SPAN) * GROUP;
-        UNROLL for (int i = 0; i < S::WORDS * WIDTH * !IN_PLACE; ++i)
-            own[i / WIDTH][i % WIDTH] = codes_of<Format, LONE>(bricks[i % WIDTH], span, i / WIDTH);
+        const auto word = [=](int j, int v) ALWAYS { return codes_of<Format, LONE>(bricks[v], span, j); };
+        UNROLL for (int i = 0; i < S::WORDS * WIDTH * !IN_PLACE; ++i) {
+            const int j = i / WIDTH, v = i % WIDTH;
+            if constexpr (S::ZIPPED) {
+                const Ints a = word(j / 2, v), b = word(j / 2 + S::WORDS / 2, v);
+                own[j][v] = j % 2 ? a >> 16 | (b & splat_int(0xFFFF0000)) : pair(a, b);
+            } else {
+                own[j][v] = word(j, v);
+            }
+        }
         UNROLL for (int v = 0; v < WIDTH; ++v) {
+            if constexpr (S::ZIPPED)
+                multiples[v] = pair(Format::multiple(bricks[v], span, 0), Format::multiple(bricks[v], span, 1));
             scales[v] = Format::scale(bricks[v], span);
             if constexpr (Format::OFFSETS) offsets[v] = Format::offset(bricks[v], span);
             if constexpr (Format::OFFSETS && S::LOWERED) offsets[v] = mul_add(scales[v], splat(S::LOWERED), offsets[v]);
@@ -37,7 +47,9 @@ struct SpanLoop {
         UNROLL for (int r = 0; r < ROWS; ++r) {
             const Vec scale = splat(x[r].scale), sum = splat(x[r].total);
             UNROLL for (int v = 0; v < WIDTH; ++v) {
-                const Vec total = to_float(S::WIDEN_EACH ? sums[r][v] : widened(sums[r][v]));
+                const Vec total = to_float(S::ZIPPED       ? dot_shorts(splat_int(0), sums[r][v], multiples[v])
+                                           : S::WIDEN_EACH ? sums[r][v]
+                                                           : widened(sums[r][v]));
                 Vec result = load(results[r] + v * LANES);
                 if constexpr (Format::OFFSETS) result = mul_add(offsets[v], sum, result);
                 result = mul_add(S::ZERO ? mul_add(total, scale, sum) : total * scale, scales[v], result);
