@@ -48,6 +48,7 @@ def threads(ours, rounds):
 
     count = torch.get_num_threads()
     fast, slow = medians(rounds, lambda: (on(count), on(1)))
+    torch.set_num_threads(count)
     print(f"{count} threads {fast:.2f} s, one thread {slow:.2f} s: {slow / fast:.2f} times faster")
 
 
