@@ -108,8 +108,7 @@ class Sfumato:
         return self.short.step(2)
 
     def token(self):
-        timer = self.short.causal_token()
-        return statistics.median(timer() for _ in range(5))
+        return self.short.causal_token()
 
     def prefill(self):
         return self.long.prefill()

@@ -51,9 +51,9 @@ T* view(const Array& array, const char* name, const std::vector<Size>& shape, bo
 }
 
 template <class T>
-void require_indices(const T* indices, Size count, Size limit, const char* name) {
+void require_indices(const T* indices, Size count, Size limit, const char* name, Size lowest = 0) {
     for (Size i = 0; i < count; ++i)
-        if (indices[i] < 0 || indices[i] >= limit)
+        if (indices[i] < lowest || indices[i] >= limit)
             throw std::out_of_range(name + (" " + std::to_string(indices[i])) + " is out of range: there are " +
                                     std::to_string(limit));
 }

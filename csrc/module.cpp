@@ -194,7 +194,7 @@ void experts(const Machine& machine, const Array& x, const Array& chosen, const 
                         top_k};
     require(top_k > 0, "a row needs at least one expert");
     require_mlp(gate_up, down);
-    require_indices(routes.experts, rows * top_k, down.count, "expert");
+    require_indices(routes.experts, rows * top_k, down.count, "expert", Routes::NONE);
     sfumato::experts(machine, view<float>(x, "x", {rows, gate_up.width}), rows, routes, gate_up, down,
                      activation_named(activation), view<float>(out, "out", {rows, down.rows}));
 }
@@ -310,6 +310,21 @@ void replay(const Recorder& self, const Tape& tape) {
     for (const auto& call : tape.calls) call(self);
 }
 
+// A tape for a GPU's driver to replay, on a thread of its own. It has run once, so only a lack of memory can stop it.
+struct HostCall {
+    Machine machine;
+    Tape tape;
+
+    static void run(void* self) noexcept {
+        const HostCall& own = *static_cast<HostCall*>(self);
+        for (const auto& call : own.tape.calls) call(own.machine);
+    }
+
+    std::vector<std::uintptr_t> pointers() {
+        return {reinterpret_cast<std::uintptr_t>(&run), reinterpret_cast<std::uintptr_t>(this)};
+    }
+};
+
 }  // namespace
 }  // namespace sfumato
 
@@ -324,6 +339,11 @@ NB_MODULE(_native, module) {
              nb::arg("format"), nb::arg("rows"), nb::arg("factors") = nb::none());
 
     nb::class_<Tape>(module, "Tape").def(nb::init<>()).def("__len__", [](const Tape& t) { return t.calls.size(); });
+
+    nb::class_<HostCall>(module, "HostCall")
+        .def("__init__",
+             [](HostCall* self, const Recorder& machine, const Tape& tape) { new (self) HostCall{machine, tape}; })
+        .def("pointers", &HostCall::pointers);
 
     nb::class_<Recorder>(module, "Machine")
         .def("__init__",

@@ -24,16 +24,18 @@ struct Schedule {
 
     Schedule(const Routes& routes, Size count, Size most) : rows(count), weights(count) {
         std::vector<Size> starts(*std::max_element(routes.experts, routes.experts + count) + 2);
-        for (Size i = 0; i < count; ++i) ++starts[routes.experts[i] + 1];
+        for (Size i = 0; i < count; ++i) starts[routes.experts[i] + 1] += routes.experts[i] != Routes::NONE;
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
         for (Size expert = 0; expert + 1 < Size(starts.size()); ++expert)
             for (Size first = starts[expert]; first < starts[expert + 1]; first += most)
                 tiles.push_back({expert, first, std::min(most, starts[expert + 1] - first)});
         for (Size i = 0; i < count; ++i) {
+            if (routes.experts[i] == Routes::NONE) continue;
             const Size place = starts[routes.experts[i]]++;
             rows[place] = i / routes.top_k;
             weights[place] = routes.weights[i];
         }
+        rows.resize(starts.back());
     }
 };
 
@@ -133,7 +135,8 @@ void experts(const Machine& machine, const float* x, Size rows, const Routes& ro
     if (rows == 0) return;
     const Input input(machine, gate_up, x, rows);
     const Schedule schedule(routes, rows * routes.top_k, input.tile_rows());
-    Input inner(machine.kernels, down, rows * routes.top_k);
+    if (schedule.tiles.empty()) return void(std::fill_n(out, rows * down.rows, 0.0f));
+    Input inner(machine.kernels, down, schedule.rows.size());
     project_up(machine, input, schedule, gate_up, activation, inner);
     project_down(machine, inner, schedule, down, rows, out);
 }

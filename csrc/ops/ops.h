@@ -8,6 +8,8 @@ namespace sfumato {
 // matmul.cpp
 
 struct Routes {
+    static constexpr Size NONE = -1;  // a choice that a GPU takes care of
+
     const Size* experts;   // [rows, top_k]
     const float* weights;  // [rows, top_k]
     Size top_k;

@@ -66,13 +66,15 @@ def load_with(
     ops, plan = loader.start(checkpoint)
     if planned:
         planned(checkpoint, plan)
-    elif plan.offloaded:
+    elif plan.host_experts:
         warnings.warn(plan.cost, FallbackWarning, stacklevel=3)
+    if ops.untuned:
+        warnings.warn(ops.untuned, FallbackWarning, stacklevel=3)
     if loader.context is None and plan.context < plan.wanted_context:
         message = f"there is memory for a context of only {plan.context:,} tokens, not {plan.wanted_context:,}"
         warnings.warn(message, FallbackWarning, stacklevel=3)
     chat_format = _chat_format_of(checkpoint)
-    model = load_model(checkpoint, ops, loader.recipe, plan.offloaded, progress)
+    model = load_model(checkpoint, ops, loader.recipe, plan.expert_cache(ops), progress)
     if loader.adapter:
         adapt(model, loader.adapter)
     runner = ModelRunner(model, plan.context, slots=loader.slots)

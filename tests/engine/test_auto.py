@@ -83,6 +83,15 @@ def test_a_gpu_or_an_adapter_gets_diffusion(runner):
     assert default_mode(runner) == "diffusion"
 
 
+def test_a_small_card_writes_short_replies_token_by_token(runner):
+    runner.device = runner.model.ops.device = torch.device("cuda")
+    runner.model.ops.capturable, runner.model.expert_cache = True, SimpleNamespace(host_share=45 / 128)
+    assert default_mode(runner) == "auto"
+    assert [quicker_mode(runner, CHAT, most) for most in (16, 8192)] == ["causal", "diffusion"]
+    seconds = PassCost(runner.model).seconds
+    assert seconds(5) == seconds(8) and seconds(256) > 0.1  # padding and the bus both count
+
+
 def test_mini_gets_diffusion_and_the_reply_names_its_mode():
     llm = sfumato.load("mini")
     modes = [llm.generate("Count from 3 to 9", 2, mode=mode).mode for mode in (None, "auto", "causal", "verified")]

@@ -1,8 +1,10 @@
 """`generate_batch` and `agenerate`, and the passes that they share."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
+import torch
 from denoiser import scripted_llm
 
 import sfumato
@@ -64,7 +66,25 @@ def test_a_gpu_shares_passes_and_captures_only_the_graphs_that_were_planned(repl
     assert [reply.text for reply in llm.generate_batch(prompts, mode=mode)] == prompts
     assert llm.engine.stats.served > llm.engine.stats.passes
     assert llm.generate("alone", mode=mode).text == "alone" and replayed[-1][0] == 1
-    assert all(size.bit_count() == 1 and rows in (1, 32, 64) and size * rows <= 64 * slots for size, rows in replayed)
+    assert all(size.bit_count() == rows.bit_count() == 1 and size * rows <= 64 * slots for size, rows in replayed)
+
+
+def test_a_few_rows_get_a_graph_of_their_size_with_the_head_in_it(replayed, tiny):
+    model = sfumato.load(tiny, device="cpu", backend="reference").engine.runner.model
+    model.config, model.ops.capturable = replace(model.config, canvas=64), True
+    runner = model_runner.ModelRunner(model, 256)
+
+    def forward(count):
+        (hidden,) = runner.forward([table := runner.cache.open()], [list(range(100, 100 + count))])
+        runner.cache.close(table)
+        return hidden
+
+    whole, counts = forward(64).logits(0, 64), (1, 2, 3, 5, 16, 17)
+    results = [forward(count) for count in counts]
+    assert [rows for _, rows in replayed] == [64, 1, 2, 4, 8, 16, 32]
+    assert [hidden.ready is not None for hidden in results] == [True] * 5 + [False]
+    for hidden, count in zip(results, counts, strict=True):
+        torch.testing.assert_close(hidden.logits(0, count), whole[:count], atol=1e-3, rtol=0)
 
 
 def test_a_bad_prompt_is_named_before_any_is_run():

@@ -125,7 +125,7 @@ def test_an_integrated_gpu_and_its_host_have_one_pool(monkeypatch):
     with pytest.raises(sfumato.OptionError, match=r"\+ program .*cuda:0 has 14\.0 GiB free"):
         planned()
     install(monkeypatch, Gpu(8, 7, 14), built="sm_87", host_gib=14)
-    assert planned().offloaded
+    assert planned().host_experts
 
 
 def test_cached_files_do_not_count_against_an_integrated_gpu(monkeypatch):

@@ -114,22 +114,35 @@ def test_an_estimate_from_the_size_is_close():
     assert guess.total == exact.total and guess.quantised and guess.rest == pytest.approx(exact.rest, rel=0.1)
 
 
-@pytest.mark.parametrize(("gib", "fewest", "most"), [(8, 26, 30), (12, 17, 23), (16, 8, 14), (24, 0, 0), (80, 0, 0)])
+@pytest.mark.parametrize(("gib", "fewest", "most"), [(8, 110, 128), (12, 75, 90), (16, 38, 52), (24, 0, 0), (80, 0, 0)])
 def test_a_card_keeps_as_many_experts_as_leave_room_for_65536_tokens(card, gib, fewest, most):
     planned, sizes = on_card(gib), Footprint.of(REAL, torch.bfloat16, {}, Q4_K_M).experts
-    assert fewest <= planned.host_layers <= most and planned.context >= 65_536
-    assert planned.on_device <= planned.free.card and planned.host_weights == sum(sizes[n] for n in planned.offloaded)
-    if planned.offloaded:
-        assert on_card(gib, 65_536).on_device + min(sizes[n] for n in planned.offloaded) > planned.free.card
-        assert int(re.search(r"estimated (\d+) ms", planned.lines()[1])[1]) == round(planned.host_weights / 25e6)
-        assert on_card(gib, 4096).host_layers < planned.host_layers
+    assert fewest <= planned.host_experts <= most and planned.context >= 65_536
+    assert planned.on_device <= planned.free.card and planned.host_weights == sum(sizes) * planned.host_experts // 128
+    if planned.host_experts:
+        assert on_card(gib, 65_536).on_device + sum(sizes) / 128 > planned.free.card and planned.host_layers == 30
+        assert int(re.search(r"estimated (\d+) ms", planned.lines()[1])[1]) == round(
+            planned.host_weights * 84 / 128 / 25e6
+        )
+        assert on_card(gib, 4096).host_experts < planned.host_experts
 
 
 def test_a_small_host_costs_context_before_it_is_refused(card):
     roomy, tight = on_card(12), on_card(12, host=10.8)
-    assert tight.host_layers < roomy.host_layers and tight.context < 65_536 and tight.on_host <= 10.8 * GIB
+    assert tight.host_experts < roomy.host_experts and tight.context < 65_536 and tight.on_host <= 10.8 * GIB
     with pytest.raises(sfumato.OptionError, match=r"of host memory.*for experts.*the host has 8\.0 GiB free"):
         on_card(12, host=8)
+
+
+def test_the_cpus_copy_of_the_experts_gets_only_spare_memory(card):
+    footprint = Footprint.of(REAL, torch.bfloat16, {}, Q4_K_M)
+    ops = SimpleNamespace(name="triton", fallbacks=[], cache_dtype=torch.bfloat16, uses_cpu_experts=True)
+    roomy, tight = (
+        plan(REAL, footprint, CARD, torch.bfloat16, ops=ops, free=FreeMemory(host * GIB, 15.4 * GIB))
+        for host in (30, 14)
+    )
+    assert (roomy.cpu_weights, tight.cpu_weights) == (sum(footprint.experts), 0) and roomy.context == tight.context
+    assert "no room" in tight.cost and "no room" not in roomy.cost and not on_card(16).cpu_weights
 
 
 def test_a_card_too_small_for_the_rest(card):
@@ -159,7 +172,7 @@ def test_the_plan_of_a_dense_model(card):
         return plan(config, footprint, CARD, torch.bfloat16, free=FreeMemory(64 * GIB, gib * GIB))
 
     assert on(80).context == 32_768 and on(80).cache == pytest.approx(32_768 * 128 * 1024, rel=0.02)
-    assert on(20).wanted_context == 8192 <= on(20).context < 32_768 and not on(20).offloaded
+    assert on(20).wanted_context == 8192 <= on(20).context < 32_768 and not on(20).host_experts
     with pytest.raises(sfumato.OptionError, match=r"[0-9]\), but cuda:0 has 12.0 .*\(quantize q4_0 .* at 4.7 GiB"):
         on(12)
 

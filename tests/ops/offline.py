@@ -4,7 +4,8 @@ Run as `python offline.py CAPABILITY NAME...`, with Triton's interpreter off. It
 
 For the name of a recipe or a mix, the model runs on the meta device, so the launches are exactly those of a real step
 and a real prefill. A name such as `experts_gated:q5_k:256` compiles one job, for one format and number of rows,
-and one such as `smollm2:q8_0` a dense model's passes.
+and one such as `smollm2:q8_0` a dense model's passes. Names after `roads` take the roads that only the tuner chooses,
+and those after `candidates` are compiled once for each of its candidates.
 """
 
 import json
@@ -14,10 +15,11 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import triton
-from hazards import clobbered_operands
+from sass import clobbered_operands, inner_loop
 from shapes import llama
 from triton.backends.compiler import GPUTarget
 
@@ -28,7 +30,9 @@ from sfumato.models import build
 from sfumato.ops import Pages, Routes
 from sfumato.ops.triton import layout, matmul
 from sfumato.ops.triton.backend import TritonOps
+from sfumato.ops.triton.candidates import candidates, new_roads
 from sfumato.ops.triton.card import Card
+from sfumato.ops.triton.kernels.fetch import fetch
 from sfumato.quant import FORMATS, FP8, MIXES, Blocks, Scaled, concatenate, format_in_mix, recipe_named
 from sfumato.runners.model_runner import ModelRunner
 from sfumato.sampling import Noise, blank_canvas
@@ -38,6 +42,7 @@ CARDS = {86: (82, 99 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10), 120: (17
 JOBS = {
     "widen": (8192, 2816), "narrow": (2816, 4096), "gated": (4224, 2816), "down": (2816, 2112),
     "experts_gated": (128, 1408, 2816), "experts_down": (128, 2816, 704), "head": (262144, 2816),
+    "logits": (262144, 2816),
 }  # fmt: skip
 
 DENSE = {
@@ -66,15 +71,15 @@ class AbsentCard(Card):
     kernels: dict = field(default_factory=dict)
 
     def launch(self, kernel, grid, *args, **options):
-        compiled = kernel.warmup(*args, grid=grid, HOPPER=self.hopper, launch_pdl=self.hopper, **options)
+        compiled = super().launch(kernel, grid, *args, **options)
         named = dict(zip(kernel.arg_names, args, strict=False))
         self.kernels[compiled.hash] = compiled, {name: str(value) for name, value in named.items() if name.isupper()}
 
 
 def absent_ops(capability):
-    layout._SLICE = 1 << 40  # these weights take no memory, and each slice would take time
+    layout.MAX_SLICE = 1 << 40  # these weights take no memory, and each slice would take time
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    return TritonOps(AbsentCard(META, capability, *CARDS[capability]), torch.bfloat16, 1e-6)
+    return TritonOps(AbsentCard(META, capability, *CARDS[capability], compile_only=True), torch.bfloat16, 1e-6)
 
 
 def meta_weight(shape, format):
@@ -91,7 +96,18 @@ def run_job(ops, job, format, rows):
     def empty(dtype, *shape):
         return torch.empty(shape, device=META, dtype=dtype)
 
-    rows, weight, routes = int(rows), ops.prepare(meta_weight(JOBS[job], format), "dense"), None
+    rows, routes = int(rows), None
+    if job.startswith("attend"):
+        kind = real_shape().full if job.endswith("512") else real_shape().sliding
+        pool, table = empty(ops.dtype, 128, 64, kind.kv_heads, kind.head_size), empty(torch.int32, 1, 64)
+        pages, queries = Pages(pool, pool, table, table[0, :1], kind.window), empty(ops.dtype, rows, 16, kind.head_size)
+        ops.attend(queries, pages, format == "causal", pool, True)
+        return
+    if job == "fetch":
+        words, counts = empty(torch.int32, rows, 557_568), empty(torch.int32, rows)
+        ops.card.launch(fetch, (8,), empty(torch.int64, rows), counts, words, *words.shape, 128, 4096, num_warps=4)
+        return
+    weight = ops.prepare(meta_weight(JOBS[job], None if format == "bf16" else format), "dense")
     if job == "head":
         ops.predict(ops.embed(empty(torch.int64, rows), weight), weight, 30.0, *[empty(torch.float32, rows)] * 2)
         return
@@ -99,7 +115,8 @@ def run_job(ops, job, format, rows):
         lists = empty(torch.int32, 128), empty(torch.int32, 128, rows)
         routes = Routes(empty(torch.int32, rows, 8), empty(torch.float32, rows, 8), *lists)
     activation = "gelu_tanh" if job.endswith("gated") else None
-    matmul.project(ops.card, ops.dtype, job, empty(ops.dtype, rows, weight.shape[-1]), weight, routes, activation)
+    x = matmul.new_operand(ops.card, ops.dtype, weight, rows, weight.shape[-1])
+    matmul.project(ops.card, ops.dtype, job, x, weight, routes, activation)
 
 
 def run_passes(ops, name):
@@ -117,6 +134,7 @@ def run_passes(ops, name):
     sequence = runner.cache.open()
     runner.prefill(sequence, [0] * 4096)
     runner.prefill(sequence, [0] * config.canvas)
+    runner.forward([sequence], [[0] * 4])[0].logits(0, 4)
     noise = Noise(0, 0, config, SamplerConfig(), META)
     runner.step(runner.prepare([sequence], config.canvas), blank_canvas(model, noise.start), noise.at(0))
     for rows in config.short_canvases:
@@ -155,15 +173,22 @@ def describe(compiled, constants):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         asynchronous = "wgmma.mma_async" in compiled.asm["ptx"]
-        usage, sass = dump("--dump-resource-usage", cubin.name), dump("--dump-sass", cubin.name) if asynchronous else ""
+        usage, sass = (
+            dump("--dump-resource-usage", cubin.name),
+            dump("--dump-sass", cubin.name) if "mma" in compiled.asm["ptx"] else "",
+        )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
         "kernel": compiled.name,
+        "triton": triton.__version__,
         "registers": registers,
         "spilled": stack,
         "shared": compiled.metadata.shared,
         "tensor_cores": "wgmma" if asynchronous else "mma" if "mma.sync" in compiled.asm["ptx"] else None,
-        "clobbered": clobbered_operands(sass),
+        "int8": bool(re.search(r"\bIG?MMA\b", sass)),
+        "warps": compiled.metadata.num_warps,
+        "loop": inner_loop(sass, compiled.metadata.num_warps),
+        "clobbered": clobbered_operands(sass) if asynchronous else [],
         "detours": loops_that_store(compiled.asm["ptx"]),
         "constants": " ".join(f"{name}={value}" for name, value in constants.items()),
     }
@@ -171,8 +196,17 @@ def describe(compiled, constants):
 
 if __name__ == "__main__":
     ops = absent_ops(int(sys.argv[1]))
+    every = False
     for name in sys.argv[2:]:
         first, *rest = name.split(":")
-        (run_dense if first in DENSE else run_job if rest else run_passes)(ops, first, *rest)
+        if name in ("roads", "candidates"):
+            ops.card.tuned, every = new_roads(ops.card, {"dense": [*FORMATS]}), name == "candidates"
+            continue
+        ops.card.asked.clear()
+        (run := partial(run_dense if first in DENSE else run_job if rest else run_passes, ops, first, *rest))()
+        for key in list(ops.card.asked) * every:
+            for choice in candidates(ops.card, key):
+                ops.card.tuned[key] = choice
+                run()
     for found in ops.card.kernels.values():
         print(json.dumps(describe(*found)))

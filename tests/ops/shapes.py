@@ -1,7 +1,18 @@
-"""Dense models' shapes for the op table: real groups of heads and real widths, with little vocabulary."""
+"""Shapes for the op table. The dense ones have real groups of heads and real widths, with little vocabulary."""
 
 from sfumato.config import AttentionConfig
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
 from sfumato.models.llama import LlamaConfig
+
+TINY = DiffusionGemmaConfig(
+    vocab=1280, hidden=128, mlp_width=192, experts=6, top_k=2, expert_width=64, canvas=18, is_sliding=(True, False),
+    sliding=gemma_attention(4, 2, 32, 1e4, window=40), full=gemma_attention(4, 1, 64, 1e6, 0.25),
+)  # fmt: skip
+# No size here is a power of two or fills a tile.
+AWKWARD = DiffusionGemmaConfig(
+    vocab=1111, hidden=96, mlp_width=160, experts=5, top_k=3, expert_width=32, canvas=7, is_sliding=(True, False),
+    sliding=gemma_attention(4, 2, 24, 1e4, window=5), full=gemma_attention(12, 3, 8, 1e6, 0.25),
+)  # fmt: skip
 
 
 def llama(hidden, mlp_width, heads, kv_heads, head_size, windows=(None,), vocab=300, canvas=0, **flags):

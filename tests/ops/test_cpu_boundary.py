@@ -77,8 +77,8 @@ MISTAKES = {
     "expert 3 is out": lambda ops: ops.experts(
         X, Routes(torch.tensor([[0], [3]]), torch.ones(2, 1)), *STACKS, "gelu_tanh"
     ),
-    "expert -1 is out": lambda ops: ops.experts(
-        X, Routes(torch.tensor([[0], [-1]]), torch.ones(2, 1)), *STACKS, "gelu_tanh"
+    "expert -2 is out": lambda ops: ops.experts(
+        X, Routes(torch.tensor([[0], [-2]]), torch.ones(2, 1)), *STACKS, "gelu_tanh"
     ),
     "a gain must": lambda ops: ops.norm(X, Reader(torch.ones(31), WEIGHT)),
     "page 2 is out": lambda ops: ops.store(X, HEADS, pages(table=(0, 2))),

@@ -5,23 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from ops.shapes import DENSE, llama
+from ops.shapes import AWKWARD, DENSE, TINY, llama
 
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
 from sfumato.ops import has_half_cache
 from sfumato.ops.cases import cases_for, run_case
 from sfumato.ops.cpu import CpuOps
 from sfumato.quant import recipe_named
-
-TINY = DiffusionGemmaConfig(
-    vocab=1280, hidden=128, mlp_width=192, experts=6, top_k=2, expert_width=64, canvas=18, is_sliding=(True, False),
-    sliding=gemma_attention(4, 2, 32, 1e4, window=40), full=gemma_attention(4, 1, 64, 1e6, 0.25),
-)  # fmt: skip
-# No size here is a power of two or fills a tile.
-AWKWARD = DiffusionGemmaConfig(
-    vocab=1111, hidden=96, mlp_width=160, experts=5, top_k=3, expert_width=32, canvas=7, is_sliding=(True, False),
-    sliding=gemma_attention(4, 2, 24, 1e4, window=5), full=gemma_attention(12, 3, 8, 1e6, 0.25),
-)  # fmt: skip
 
 
 def problems(ops, config, quantize, **sizes):
@@ -81,7 +70,16 @@ def test_triton_on_dense_models(triton_ops, config, dtype, quantize):
 
 def test_a_dense_model_is_checked_on_the_ops_that_it_uses():
     cases = cases_for(DENSE["qwen3"], {}, torch.device("cpu"), torch.float32)
-    assert {case.op for case in cases} == {"norm", "add_and_norm", "linear", "mlp", "store", "attend", "embed"}
+    assert {case.op for case in cases} == {
+        "norm",
+        "add_and_norm",
+        "linear",
+        "mlp",
+        "store",
+        "attend",
+        "embed",
+        "logits",
+    }
 
 
 def test_triton_with_one_row_and_with_every_height_of_tile(triton_ops):

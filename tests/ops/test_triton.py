@@ -4,10 +4,14 @@ import sys
 
 import pytest
 import torch
+from ops.shapes import TINY
 from tiny import tiny_checkpoint, tiny_model
 
 import sfumato
 from sfumato.ops import Heads, Ops, Pages, Routes
+from sfumato.ops.cases import attention as attention_cases
+from sfumato.ops.cases import run_case
+from sfumato.ops.cases.inputs import Inputs
 from sfumato.ops.reference import rms_norm
 from sfumato.quant import unpack
 
@@ -54,6 +58,20 @@ def test_nan_is_reported_and_does_not_spoil_the_next_request(llm):
         llm.generate(list(range(20)))
     gain.copy_(right)
     assert torch.equal(llm.logits([5, 6], CANVAS), before)
+
+
+@pytest.mark.parametrize("waves", [1, 8], ids=["whole", "some splits empty"])
+def test_staggered_attention(triton_ops, waves):
+    from sfumato.ops.triton.tiles import Tile
+
+    ops = triton_ops(torch.float32)
+    ops.card.processors, tile = waves, Tile(512, 16, 32, 4, 2, waves, stagger=True)
+    ops.card.tuned = {("attend_256", mask, "token"): tile for mask in ("", "causal")}
+    make = Inputs(TINY, {}, ops.device, ops.dtype)
+    cases = [case for case in attention_cases.cases(make, TINY.sliding, 5, 2) if case.op == "attend"]
+    assert [run_case(case, ops).problem for case in cases] == [
+        None
+    ] * 4 and ops.card.asked.keys() == ops.card.tuned.keys()
 
 
 def test_a_kernel_that_fails_or_disagrees_is_replaced_and_named(small, monkeypatch):

@@ -44,7 +44,7 @@ def error(ours, theirs):
 def test_panels_unpack_to_the_same_values_however_they_were_sliced(format, width, rows, monkeypatch):
     monkeypatch.setattr(layout, "MAX_SLICE", 2 * width)
     blocks = arbitrary(format, *rows, width)
-    panels = layout.Panels.of(blocks, span=2 if len(rows) == 1 else 8)
+    panels = layout.Panels.of(blocks, span=2 if len(rows) == 1 else 16)
     assert panels.shape == blocks.shape
     for index in (slice(None), 1, torch.tensor([2, 0])):
         assert torch.equal(panels.unpack(index), blocks.unpack(index))
@@ -62,7 +62,7 @@ def test_panels_take_the_size_of_the_file_at_the_real_widths(format):
 @pytest.mark.parametrize(("format", "width"), SHAPED)
 def test_the_kernels_decode_every_value(triton_ops, format, width):
     ops, blocks, ids = triton_ops(torch.float32), arbitrary(format, 7, width), torch.tensor([6, 0, 3, 3])
-    for span in (2, 8) if format.startswith("q5") else (2,):
+    for span in (2, 16) if format.startswith("q5") else (2,):
         panels = layout.Panels.of(moved(blocks, ops.device), span)
         ours, theirs = ops.embed(ids.to(ops.device), panels).cpu(), blocks.unpack(ids)
         assert ((ours - theirs).abs() <= 1e-6 * theirs.abs().amax(1, keepdim=True)).all()

@@ -11,18 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from sfumato.bench.parts import timed_by_part
 from sfumato.bench.synthetic import REAL_EXPERTS_HIT, FixedRouting
-from sfumato.cache import AttentionMetadata, BlockTable
+from sfumato.cache import BlockTable
 from sfumato.config import SamplerConfig
 from sfumato.decoding import DECODERS, Request
 from sfumato.engine import Engine, EngineLoop
 from sfumato.models import DiffusionGemma, Model
 from sfumato.outputs import Finished, Reply
-from sfumato.params import SamplingParams
-from sfumato.runners.cuda_graph import Graphed
+from sfumato.params import Mode, SamplingParams
 from sfumato.runners.model_runner import ModelRunner
 from sfumato.sampling import Noise, blank_canvas, step
 
@@ -91,31 +89,28 @@ class Bench:
         runner.cache.rewind(table, len(self.prompt))
         return seconds
 
-    def causal_token(self) -> Callable[[], float]:
-        """A timer for one token after the prompt, with the same kernels and its own CUDA graph."""
-        model, runner = self.model, self.engine.runner
-        metadata, half = runner.prepare([self._table()], 1), torch.full((1,), 0.5, device=runner.device)
-        token = torch.tensor([self.prompt[:1]], device=runner.device)
+    def causal_token(self, tokens: int = 8) -> float:
+        """Seconds for each of so many after the first."""
+        timings = self._write("causal", SamplingParams(temperature=1), tokens + 1).timings
+        return (timings.total - timings.first_token) / tokens
 
-        def one(ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-            hidden = model.encode(ids, lengths, runner.storage.views(AttentionMetadata(tables, lengths), causal=True))
-            return (model.ops.predict(hidden, model.embedding, model.config.soft_cap, half, half).sample,)
-
-        run = Graphed(one) if model.ops.capturable else one
-
-        def timed() -> float:
-            start = time.perf_counter()
-            with runner.on_device():
-                run(token, *metadata)[0].item()
-            return time.perf_counter() - start
-
-        return timed
+    def verification(self, rows: int) -> float:
+        """Seconds for a causal pass over a draft, with its logits."""
+        runner, table, start = self.engine.runner, self._table(), time.perf_counter()
+        runner.forward([table], [self.prompt[:rows]])[0].logits(0, rows)
+        runner.synchronize()
+        seconds = time.perf_counter() - start
+        runner.cache.rewind(table, len(table.ids) - rows)
+        return seconds
 
     def reply(self, steps: int, max_tokens: int | None = None) -> Reply:
         """So many tokens, or one whole canvas. Each canvas takes exactly `steps` steps."""
         params = SamplingParams(steps=steps, confidence_threshold=0)
-        request = Request(self.prompt, params, max_tokens or self.model.config.canvas)
-        *_, last = EngineLoop(self.engine).stream(DECODERS["diffusion"].generate(self.engine.runner, request))
+        return self._write("diffusion", params, max_tokens or self.model.config.canvas)
+
+    def _write(self, mode: Mode, params: SamplingParams, max_tokens: int) -> Reply:
+        request = Request(self.prompt, params, max_tokens)
+        *_, last = EngineLoop(self.engine).stream(DECODERS[mode].generate(self.engine.runner, request))
         assert isinstance(last, Finished)
         return last.reply
 
@@ -141,7 +136,7 @@ def measure(bench: Bench, rounds: int, steps: int) -> Speeds:
     bench.step(1)  # warms up, and leaves the prompt in the cache
     prefill, step, commit = median(bench.prefill), median(lambda: bench.step(steps)), median(bench.commit)
     peak = peak_gib(device)
-    token, runs = median(bench.causal_token()), [bench.parts() for _ in range(rounds)]
+    runs, token = [bench.parts() for _ in range(rounds)], median(bench.causal_token)
     parts = {part: 1000 * statistics.median(run[part] for run in runs) for part in runs[0]}
     if bench.routing is None:
         return Speeds(step, parts, None, None, commit, prefill, token, peak)

@@ -8,6 +8,7 @@ are mostly sharp, which decides what self-conditioning costs. Both are set here.
 import zlib
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from sfumato.config import ModelConfig
 from sfumato.loading.memory import Footprint
 from sfumato.models import Model, Slot, build
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, GemmaLayer
-from sfumato.ops import Ops, Routes
+from sfumato.ops import ExpertCache, Ops, Routes
 from sfumato.ops.random import random_embedding, random_matrix, skewed_routes
 from sfumato.quant import Recipe, Weight, concatenate, format_of
 
@@ -30,13 +31,14 @@ def real_shape(layers: int = 30) -> ModelConfig:
     return replace(DiffusionGemmaConfig(), is_sliding=DiffusionGemmaConfig().is_sliding[-layers:])
 
 
-def synthetic_model(config: ModelConfig, ops: Ops, packing: Recipe | str) -> Model:
+def synthetic_model(config: ModelConfig, ops: Ops, packing: Recipe | str, cache: ExpertCache | None = None) -> Model:
     """With peaked predictions, and its routers' own choices until `FixedRouting` is applied.
 
     A name stands for a GGUF mix: the model is then the one that `benchmarks/random_gguf.py` writes.
     """
     if not isinstance(packing, str):
-        return build(config, ops, lambda slot: synthetic_weight(config, slot, packing, ops.device, ops.dtype), packing)
+        source = partial(synthetic_weight, config, recipe=packing, device=ops.device, dtype=ops.dtype)
+        return build(config, ops, source, packing, cache)
     table = tensor_table(config, packing)
 
     def drawn(slot: Slot) -> Weight:
@@ -44,7 +46,7 @@ def synthetic_model(config: ModelConfig, ops: Ops, packing: Recipe | str) -> Mod
             return synthetic_weight(config, slot, {}, torch.device("cpu"), torch.float32)
         return concatenate([random_blocks(name, *table[name]) for name in slot.parts])
 
-    return build(config, ops, drawn, {})
+    return build(config, ops, drawn, {}, cache)
 
 
 def synthetic_footprint(config: ModelConfig, dtype: torch.dtype, packing: Recipe | str) -> Footprint:

@@ -26,6 +26,7 @@ from sfumato.cli.commands.quantize import quantize
 from sfumato.cli.commands.run import run
 from sfumato.cli.commands.serve import serve
 from sfumato.cli.commands.train import train
+from sfumato.cli.commands.tune import tune
 from sfumato.cli.render.terminal import complain, show_warning
 from sfumato.cli.signals import INTERRUPTED
 from sfumato.errors import SfumatoError
@@ -45,6 +46,7 @@ app.command()(export)
 app.command()(pull)
 app.command()(quantize)
 app.command()(doctor)
+app.command()(tune)
 app.command("eval")(evaluate)
 app.command()(analyze)
 app.command()(bench)

@@ -26,8 +26,11 @@ SMALL = DiffusionGemmaConfig(
     vocab=2048, hidden=256, mlp_width=256, experts=8, top_k=2, expert_width=256, canvas=64, is_sliding=(True, False),
     sliding=gemma_attention(4, 2, 64, 1e4, window=128), full=gemma_attention(4, 1, 128, 1e6, 0.25),
 )  # fmt: skip
-_ESTIMATED = ", estimated from its size"
-_SIZES = ("context", "host_layers", "weights", "cache", "workspace", "program", "host_weights", "on_device", "on_host")
+ESTIMATED = ", estimated from its size"
+_SIZES = (
+    "context", "host_layers", "host_experts", "weights", "cache", "workspace", "program", "host_weights", "on_device",
+    "on_host",
+)  # fmt: skip
 
 
 class _NotDownloaded(SfumatoError):
@@ -56,7 +59,7 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
         loader = Loader(**options)
-        name, config, footprint = _identify(loader)
+        name, config, footprint = identify(loader)
         # A user who has only mini is about to get the real model, so the context and the device are meant for that.
         only_mini, real = name == "mini" and options["model"] is None, []
         loader.context = None if only_mini else loader.context
@@ -90,14 +93,14 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _identify(loader: Loader) -> tuple[str, ModelConfig, Footprint]:
+def identify(loader: Loader) -> tuple[str, ModelConfig, Footprint]:
     def stop(config: ModelConfig, packed_bytes: int | None) -> None:
         raise _NotDownloaded(config, packed_bytes)
 
     try:
         checkpoint = loader.open(stop)
     except _NotDownloaded as known:
-        return f"{loader.model}{_ESTIMATED}", known.args[0], loader.estimate(*known.args)
+        return f"{loader.model}{ESTIMATED}", known.args[0], loader.estimate(*known.args)
     name = "mini" if is_mini(checkpoint.path) else str(checkpoint.path)
     return name, checkpoint.config, loader.footprint(checkpoint)
 
@@ -109,7 +112,7 @@ def _real_releases(dtype: torch.dtype) -> dict[str, Footprint]:
 
 def _planned(loader: Loader, ops: Ops, name: str, config: ModelConfig, footprint: Footprint) -> dict[str, Any]:
     formats = sorted({format for formats in footprint.formats.values() for format in formats})
-    about = {"name": name, "formats": [] if name.endswith(_ESTIMATED) else formats}
+    about = {"name": name, "formats": [] if name.endswith(ESTIMATED) else formats}
     try:
         plan = loader.plan(config, footprint, ops)
     except OptionError as error:

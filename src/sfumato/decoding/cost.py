@@ -10,7 +10,9 @@ import torch
 
 from sfumato.models import Model, slots
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.ops.expert_cache import BUS_BYTES_A_SECOND, CANVAS_REACH
 from sfumato.quant import FORMATS, Adapted, format_of
+from sfumato.runners.model_runner import padded_rows
 
 
 class Rates(NamedTuple):
@@ -36,8 +38,8 @@ RATES = {
 _DESKTOP_MEMORY, _SERVER_MEMORY = 70, 5  # GB/s: all that two channels give, and what larger machines have for each core
 # Seconds that a layer takes besides its matmuls. On a CPU, only a pass of one row is replayed without Python.
 _REPLAYED, _LAUNCHED, _A_ROW = 3e-5, 1.1e-4, 2e-5  # the last on one thread
+_WITHOUT_GRAPHS = 5e-4  # on a GPU, as estimated
 _HEAD_OPERATIONS = 40  # to sample from one logit
-_SKEW = 0.66  # the share of its experts that a canvas reaches: 84 of 128
 
 
 class _Weights(NamedTuple):
@@ -54,7 +56,8 @@ class PassCost:
     def __init__(self, model: Model, threads: int | None = None) -> None:
         self._config, ops = model.config, model.ops
         self._weights = _WEIGHTS.get(model) or _WEIGHTS.setdefault(model, _weights_of(model))
-        self._on_cpu = ops.device.type == "cpu"
+        self._on_cpu, self._graphs = ops.device.type == "cpu", ops.capturable
+        self._host_share = model.expert_cache.host_share if model.expert_cache else 0
         self._threads = threads = threads or torch.get_num_threads()
         if self._on_cpu:
             own = RATES[getattr(ops, "instructions", "reference")]
@@ -69,15 +72,22 @@ class PassCost:
         return sum(one.values for one in self._weights)
 
     def at_rates(self, rates: Rates, rows: int) -> float:
-        """The seconds of a pass with its head. Reading the weights and multiplying by them overlap, but not wholly."""
-        config = self._config
+        """The seconds of a pass with its head. Reading the weights and multiplying by them overlap, but not wholly.
+
+        Offloaded experts count as used no less than the rest, since the cost must not depend on earlier requests.
+        """
+        config, rows = self._config, padded_rows(self._config, rows) if self._graphs else rows
         share = config.top_k / config.experts if isinstance(config, DiffusionGemmaConfig) else 1
-        reached = max(share, _SKEW * (1 - (1 - share / _SKEW) ** rows)) if share < _SKEW else 1
+        reached = CANVAS_REACH * (1 - (1 - share / CANVAS_REACH) ** rows) if share < CANVAS_REACH else 1
         total = _HEAD_OPERATIONS * rows * config.vocab / rates.plain
         for one in self._weights:
             work = 2 * rows * one.values * (share if one.routed else 1) / (rates.packed if one.packed else rates.plain)
             total += math.hypot(work, one.bytes * (reached if one.routed else 1) / rates.memory)
-        layer = _LAUNCHED + _A_ROW * rows / self._threads if rows > 1 and self._on_cpu else _REPLAYED
+            total += one.routed * one.bytes * reached * self._host_share * 1e9 / BUS_BYTES_A_SECOND
+        if self._on_cpu:
+            layer = _LAUNCHED + _A_ROW * rows / self._threads if rows > 1 else _REPLAYED
+        else:
+            layer = _REPLAYED if self._graphs else _WITHOUT_GRAPHS
         return total / 1e9 + layer * len(config.layers)
 
 

@@ -13,7 +13,7 @@ from sfumato.errors import OptionError
 from sfumato.loading.find import find
 from sfumato.loading.memory import Footprint, Plan, plan
 from sfumato.models import adapter_values, check_adapter, check_base, check_tensors, open_checkpoint
-from sfumato.ops import BACKENDS, Ops, choose_device, choose_dtype, choose_ops
+from sfumato.ops import BACKENDS, Ops, check_offloading, choose_device, choose_dtype, choose_ops
 from sfumato.ops.threads import use_threads
 from sfumato.quant import recipe_for, recipe_named
 
@@ -85,7 +85,11 @@ class Loader:
         config, footprint = checkpoint.config, self.footprint(checkpoint)
         self.plan(config, footprint)  # a refusal should not wait for kernels to compile
         ops = choose_ops(self.backend, self.device, self.dtype, config, footprint.formats)
-        return ops, self.plan(config, footprint, ops)
+        planned = self.plan(config, footprint, ops)
+        if planned.host_experts:
+            check_offloading(ops, config, footprint.formats, bool(planned.cpu_weights))
+            planned = self.plan(config, footprint, ops)  # an op may have fallen back
+        return ops, planned
 
     def _approve(self, config: ModelConfig, packed_bytes: int | None) -> None:
         if self.adapter:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sfumato.cache import PagedKVView
 from sfumato.config import AttentionConfig, ModelConfig
 from sfumato.models.rope import RopeTables, frequencies, rope_tables
-from sfumato.ops import Heads, Operand, Ops, Reader
+from sfumato.ops import ExpertCache, Heads, Operand, Ops, Reader
 from sfumato.quant import Weight
 
 
@@ -49,6 +49,7 @@ class Model(nn.Module):
     """A causal language model. Weights are left unset: `models.weights` fills them."""
 
     has_adapter = False
+    expert_cache: ExpertCache | None = None  # where some experts stay in host memory
 
     def __init__(self, config: ModelConfig, ops: Ops, layers: Iterable[Layer], tied_head: bool = True) -> None:
         super().__init__()

@@ -1,8 +1,7 @@
 """The correspondence between the network's weights and a checkpoint's tensors, in both directions."""
 
 import math
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,9 +10,8 @@ from sfumato.checkpoint import Checkpoint, check_tensors
 from sfumato.config import ModelConfig
 from sfumato.models.family import Slot
 from sfumato.models.layers import Model
-from sfumato.models.offload import OffloadedExperts
 from sfumato.models.registry import family_of, slots
-from sfumato.ops import Ops, check_formats
+from sfumato.ops import ExpertCache, Ops, check_formats
 from sfumato.ops.formats import UNPACKED
 from sfumato.params import Progress
 from sfumato.quant import (
@@ -37,25 +35,22 @@ def build(
     ops: Ops,
     source: Callable[[Slot], Weight],
     recipe: Recipe,
-    offloaded: Collection[int] = (),
+    cache: ExpertCache | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """A frozen model that takes over the weights that `source` gives. They are packed one by one, never all at once.
 
-    The experts of the `offloaded` layers stay in host memory. `progress` counts values.
+    With a `cache`, some experts stay in host memory. `progress` counts values.
     """
     with torch.device("meta"):
         model = family_of(config).model(config, ops)
-    away = OffloadedExperts(ops, pinned=ops.device.type == "cuda")
+    model.expert_cache = cache
     done, total = 0, sum(math.prod(slot.shape) for slot in slots(config))
     with torch.cuda.device(ops.device if ops.device.type == "cuda" else -1):  # or pinning would wake the first card
         for slot in slots(config):
-            layer = slot.experts_of
-            keep = partial(away.add, layer) if layer is not None and layer in offloaded else model.set_weight
-            keep(slot.name, _ready(source(slot), slot.role, ops, recipe))
+            model.set_weight(slot.name, _placed(_held(source(slot), slot.role, ops, recipe), slot, ops, cache))
             if progress:
                 progress(done := done + math.prod(slot.shape), total)
-    away.attach(model)
     return model
 
 
@@ -74,27 +69,35 @@ def held_format(stored: str, width: int, role: Role | None, dtype: torch.dtype, 
     return stored if narrow else None  # widening it would double the model
 
 
-def _ready(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weight:
+def _held(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weight:
     if isinstance(weight, Mixed):
-        return Mixed(tuple(_ready(part, role, ops, recipe) for part in weight.parts))
+        return Mixed(tuple(_held(part, role, ops, recipe) for part in weight.parts))
     weight = moved(weight, ops.device)
     format = held_format(format_of(weight), weight.shape[-1], role, ops.dtype, recipe)
     if format is None:
         weight = aligned(unpack(weight, ops.dtype))
     elif isinstance(weight, Tensor):
         weight = Blocks.viewing(aligned(weight)) if format == format_of(weight) else pack(weight, format)
-    return weight if role is None else ops.adopt(weight, role)
+    return weight
+
+
+def _placed(weight: Weight, slot: Slot, ops: Ops, cache: ExpertCache | None) -> Weight:
+    if cache and slot.experts_of is not None:
+        return cache.add(slot.experts_of, weight)
+    if isinstance(weight, Mixed):
+        return Mixed(tuple(_placed(part, slot, ops, None) for part in weight.parts))
+    return weight if slot.role is None else ops.adopt(weight, slot.role)
 
 
 def load_model(
-    checkpoint: Checkpoint, ops: Ops, recipe: Recipe, offloaded: Collection[int] = (), progress: Progress | None = None
+    checkpoint: Checkpoint, ops: Ops, recipe: Recipe, cache: ExpertCache | None = None, progress: Progress | None = None
 ) -> Model:
     def read(slot: Slot) -> Weight:
         return concatenate([*map(checkpoint.read, slot.parts)])
 
     check_tensors(checkpoint)
     check_formats(ops.device, [*recipe.values(), *(stored.format for stored in checkpoint.tensors.values())])
-    return build(family_of(checkpoint.config).config_to_load(checkpoint), ops, read, recipe, offloaded, progress)
+    return build(family_of(checkpoint.config).config_to_load(checkpoint), ops, read, recipe, cache, progress)
 
 
 def export(model: Model) -> dict[str, Tensor]:

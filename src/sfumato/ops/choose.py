@@ -58,6 +58,15 @@ def choose_ops(
         return Ops(device, dtype, config.eps)
 
 
+def check_offloading(ops: Ops, config: ModelConfig, formats: Formats, cpu_copy: bool) -> None:
+    """The rest of the check at load, once the plan has left experts in host memory."""
+    if ops.name == "triton":
+        from sfumato.ops.cases import offloading_cases
+        from sfumato.ops.triton import check
+
+        check(ops, offloading_cases(config, formats, ops.device, ops.dtype, cpu_copy))
+
+
 def has_half_cache(config: ModelConfig, quantised: bool) -> bool:
     """Whether `cpu` holds keys and values in float16. Beside Qwen2's huge key biases too few bits would be left."""
     return quantised and not any(layer.qkv_bias for layer in config.layers)

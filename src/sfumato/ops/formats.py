@@ -17,6 +17,10 @@ def named(formats: Formats, role: Role | None) -> list[str]:
     return sorted({names} if isinstance(names, str) else set(names), key=lambda name: (bytes_a_value(name), name))
 
 
+def summary(formats: Formats) -> str:
+    return " ".join(f"{role}:{name}" for role in sorted(formats, key=str) for name in named(formats, role))
+
+
 def any_quantised(formats: Formats) -> bool:
     return any(name not in UNPACKED for role in formats for name in named(formats, role))
 

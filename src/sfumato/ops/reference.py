@@ -26,11 +26,22 @@ class Ops:
     heads_first = False  # whether a page of the cache should hold each head's tokens together
     shortens_canvases = False  # whether a reply that is known to be short gets a canvas of fewer rows
     merges_commits = False  # whether a commit and the next step are quicker as one pass, which reads the weights once
+    untuned: str | None = None  # why the kernels could be quicker here, for the user
 
     def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
         self.device, self.dtype, self.eps = device, dtype, eps
         self.cache_dtype = dtype
         self.fallbacks: list[str] = []  # ops whose kernel was replaced by the reference op
+
+    @property
+    def fetches_on_device(self) -> bool:
+        """Whether offloaded experts are copied without a host read."""
+        return False
+
+    @property
+    def uses_cpu_experts(self) -> bool:
+        """Whether some offloaded experts are quicker on the CPU, given a copy in its layout."""
+        return False
 
     def prepare(self, weight: Weight, role: Role) -> Weight:
         """Lets a back end lay a matrix out for its kernels, once."""

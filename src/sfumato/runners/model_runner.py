@@ -17,6 +17,7 @@ from sfumato.runners.outputs import HiddenStates, HostCopy, StepOutput
 from sfumato.sampling import FREE, Canvas, Draw, Outcome
 
 MAX_CANVASES = 8  # in a step
+FEW_ROWS = 16  # a lone request's pass of so many has the head in its graph
 
 
 def chunk_for(device: torch.device) -> int:
@@ -27,6 +28,12 @@ def chunk_for(device: torch.device) -> int:
 def graph_rows(config: ModelConfig, device: torch.device, slots: int) -> int:
     """The rows of the largest CUDA graph. Each size is a graph with memory of its own, which `slots` pays for."""
     return config.lookahead * max(1, min(chunk_for(device) // config.lookahead, slots, MAX_CANVASES))
+
+
+def padded_rows(config: ModelConfig, rows: int) -> int:
+    """The rows of the graph that takes so many. Padding is routed to experts too, so a few rows get little of it."""
+    rounded = 1 << (rows - 1).bit_length()
+    return rounded if rounded <= min(32, config.lookahead) else max(rows, config.lookahead)
 
 
 class ModelRunner:
@@ -51,7 +58,7 @@ class ModelRunner:
         most = max(1, min(waiting, self.chunk // rows, MAX_CANVASES if denoise else MAX_BATCH))
         if not self._graphs:
             return most
-        graphed = 1 << min(most, self._graph_rows // self._bucket(rows)).bit_length() - 1
+        graphed = 1 << min(most, self._graph_rows // padded_rows(self.config, rows)).bit_length() - 1
         return most if most >= 2 * graphed else graphed
 
     @torch.no_grad()
@@ -69,13 +76,15 @@ class ModelRunner:
         """Add each table's tokens to the cache in one causal pass. The shorter lists are padded."""
         longest = max(map(len, tokens))
         graphed = self._has_graph(len(tokens), longest)
-        rows = self._bucket(longest) if graphed else longest
+        rows = padded_rows(self.config, longest) if graphed else longest
         inputs = self._causal_inputs(tables, tokens, rows)
         run = self._forward_graph if graphed else self._token_pass if rows == 1 else self._forward_pass
         with self.on_device():
-            (hidden,) = run(*inputs)
+            hidden, *logits = run(*inputs)
         # A single token is always looked at, and the head costs the same for one row as for several.
-        ready = self.head(hidden).split(1) if rows == 1 else [None] * len(tokens)
+        if rows == 1 and not logits:
+            logits = [self.head(hidden)]
+        ready = logits[0].split(rows) if logits else [None] * len(tokens)
         for table, ids in zip(tables, tokens, strict=True):
             table.ids += ids
         each = zip(hidden.split(rows), tokens, ready, strict=True)
@@ -132,7 +141,9 @@ class ModelRunner:
             return self.model.logits(hidden).float()
 
     def prepare(self, tables: list[BlockTable], rows: int) -> AttentionMetadata:
-        """Reserves the pages for a pass that writes `rows` for each table."""
+        """Reserves the pages for a pass that writes `rows` for each table, and lets experts change places before it."""
+        if self.model.expert_cache:
+            self.model.expert_cache.before_pass()
         for table in tables:
             self.cache.reserve(table, rows)
         return self.storage.metadata(tables)
@@ -163,12 +174,8 @@ class ModelRunner:
             for row, (hidden, *own) in enumerate(each)
         ]
 
-    def _bucket(self, rows: int) -> int:
-        """The rows of the graph that takes so many."""
-        return rows if rows == 1 else 32 if rows <= 32 <= self.config.lookahead else max(rows, self.config.lookahead)
-
     def _has_graph(self, batch: int, rows: int) -> bool:
-        return self._graphs and batch.bit_count() == 1 and batch * self._bucket(rows) <= self._graph_rows
+        return self._graphs and batch.bit_count() == 1 and batch * padded_rows(self.config, rows) <= self._graph_rows
 
     def _causal_inputs(self, tables: list[BlockTable], tokens: list[list[int]], rows: int) -> tuple[Tensor, ...]:
         ids = torch.tensor([own + [0] * (rows - len(own)) for own in tokens]).to(self.device)
@@ -181,7 +188,9 @@ class ModelRunner:
         return ()
 
     def _forward_pass(self, ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        return (self.model.encode(ids, lengths, self.storage.views(AttentionMetadata(tables, lengths), causal=True)),)
+        hidden = self.model.encode(ids, lengths, self.storage.views(AttentionMetadata(tables, lengths), causal=True))
+        with_head = self._graphs and len(ids) == 1 and len(hidden) <= FEW_ROWS
+        return (hidden, self.model.logits(hidden).float()) if with_head else (hidden,)
 
     def step_pass(self, tables: Tensor, lengths: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         """Takes a canvas and a draw, then any tokens to commit first. As one function, its graphs share memory."""

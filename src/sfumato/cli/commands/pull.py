@@ -87,7 +87,7 @@ def best_release(device: "torch.device") -> "Release":
     releases = {one.short: one for one in RELEASES}
     plans = {short: _plan(device, releases[short].packed_bytes) for short in order}
     costs = {
-        short: (-min(plan.context, AGENT_CONTEXT), plan.host_layers)
+        short: (-min(plan.context, AGENT_CONTEXT), plan.host_weights)
         for short, plan in plans.items()
         if not isinstance(plan, OptionError)
     }
@@ -121,7 +121,7 @@ def _list(device: "torch.device") -> None:
             fit = "does not fit"
         else:
             fit = f"fits with a context of {plan.context:,}"
-            fit += f", with {plan.host_layers} layers' experts in host memory" * bool(plan.host_layers)
+            fit += f", with {plan.host_experts} experts a layer in host memory" * bool(plan.host_experts)
         fit += "; downloaded" * bool(cached(release.name))
         _say(f"{release.short:13}{release.gigabytes:.1f} GB, {fit}\n{'':13}{release.name}\n{'':13}{release.trade_off}")
 

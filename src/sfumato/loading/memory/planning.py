@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,7 +15,8 @@ from sfumato.loading.memory.footprint import Footprint
 from sfumato.loading.memory.free import FreeMemory, free_memory
 from sfumato.loading.memory.workspace import program_bytes, workspace_bytes
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
-from sfumato.ops import Ops, default_backend, has_half_cache
+from sfumato.ops import ExpertCache, Ops, default_backend, has_half_cache
+from sfumato.ops.expert_cache import BUS_BYTES_A_SECOND, CANVAS_REACH
 from sfumato.quant import RECIPES, recipe_for
 from sfumato.runners.model_runner import chunk_for
 
@@ -25,7 +26,6 @@ AGENT_CONTEXT = 65_536  # what coding agents ask for. Experts leave the card bef
 _FULL_ATTENTION_CONTEXTS = 8192, 32_768
 _LEAST_CONTEXT = 2048  # a default shorter than this is of no use
 _ROUND = 1024
-_BUS_BYTES_A_SECOND = 25e9  # PCIe 4.0 x16
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,22 @@ class Plan:
     device: torch.device
     free: FreeMemory
     context: int
-    offloaded: frozenset[int]  # the layers whose experts stay in host memory
+    host_experts: int  # how many of each layer's experts stay in host memory
     weights: int  # on the device, with the buffer that offloaded experts are copied to
     cache: int
     workspace: int
-    program: int  # on the host, as are the next two
+    program: int  # on the host, as are the rest
     host_weights: int
     reading: int  # tensors on their way to a card
+    cpu_weights: int = 0  # every expert again, where the tuner gives some to the CPU's kernels
+    lacks_cpu_room: bool = False
 
     @property
     def host_layers(self) -> int:
-        return len(self.offloaded)
+        return len(self.config.layers) if self.host_experts else 0
+
+    def expert_cache(self, ops: Ops) -> ExpertCache | None:
+        return ExpertCache(self.config, ops, self.host_experts, bool(self.cpu_weights)) if self.host_experts else None
 
     @property
     def wanted_context(self) -> int:
@@ -59,7 +64,8 @@ class Plan:
 
     @property
     def on_host(self) -> int:
-        return self.on_device if self.free.card is None else self.program + self.host_weights + self.reading
+        pinned = self.host_weights + self.host_weights // 50  # a chunk's end is too short for an expert
+        return self.on_device if self.free.card is None else self.program + pinned + self.cpu_weights + self.reading
 
     @property
     def fits(self) -> bool:
@@ -69,29 +75,29 @@ class Plan:
         """The plan for a reader: the device's memory; then the host's and the cost of using it, where there is one."""
         of = f" of {_gib(self._device_free)} free" if self._device_free < math.inf else ""
         lines = [f"context {self.context:,} on {self.device}: {self._parts} = {_gib(self.on_device)}{of}"]
-        if self.offloaded:
+        if self.host_experts:
             lines.append(f"{self.cost}; the host needs {_gib(self.on_host)} in all")
         return lines
 
     @property
     def cost(self) -> str:
-        rate = _BUS_BYTES_A_SECOND
+        rate, copied = BUS_BYTES_A_SECOND, CANVAS_REACH * self.host_weights
         return (
-            f"the experts of {self.host_layers} of {len(self.config.layers)} layers stay in host memory: each step "
-            f"copies {_gib(self.host_weights)} to the card, which adds an estimated "
-            f"{1000 * self.host_weights / rate:,.0f} ms at {rate / 1e9:.0f} GB/s (PCIe 4.0 x16)"
-        )
+            f"{self.host_experts} of each layer's {self.config.experts} experts stay in host memory: until the card "
+            f"holds the most used, a step copies about {_gib(copied)} to it, which adds an estimated "
+            f"{1000 * copied / rate:,.0f} ms at {rate / 1e9:.0f} GB/s (PCIe 4.0 x16)"
+        ) + "; the host has no room for the copy that the CPU's kernels were tuned to use" * self.lacks_cpu_room
 
     @property
     def shortfall(self) -> str:
         """Why it does not fit."""
         if self.on_device > self._device_free:
-            even = " even with all experts in host memory" if self.offloaded else ""
+            even = " even with all experts in host memory" if self.host_experts else ""
             return (
                 f"needs {_gib(self.on_device)} ({self._parts}){even}, "
                 f"but {self.device} has {_gib(self._device_free)} free"
             )
-        experts = f", {_gib(self.host_weights)} of it for experts" if self.offloaded else ""
+        experts = f", {_gib(self.host_weights)} of it for experts" if self.host_experts else ""
         return (
             f"needs {_gib(self.on_host)} of host memory{experts}, beside the {_gib(self._device_free)} free on "
             f"{self.device}, but the host has {_gib(self.free.host)} free"
@@ -122,10 +128,7 @@ def plan(
     """Without a `context`, the largest that fits. Without `ops`, for the default back end. `free` is this machine's."""
     if context is not None:
         check_integer("context", context, 2, config.max_context)
-    free, sizes = free or free_memory(device), footprint.experts
-    largest_first = sorted(range(len(sizes)), key=lambda layer: -sizes[layer])
-    offloads = free.card is not None and config.experts
-    counts = [0, *range(2, len(sizes) + 1)] if offloads else [0]  # one layer would free only its own buffer
+    free = free or free_memory(device)
     if ops is None:
         backend = default_backend(device, dtype)
         cache_dtype = torch.float16 if backend == "cpu" and has_half_cache(config, footprint.quantised) else dtype
@@ -133,17 +136,17 @@ def plan(
         backend, cache_dtype = "reference" if ops.fallbacks else ops.name, ops.cache_dtype
     # Ways to place the experts, the fastest first. Each gives a plan for any context.
     placed = partial(_plan, config, footprint, device, dtype, backend, cache_dtype, free, slots)
-    ways = [partial(placed, frozenset(largest_first[:n])) for n in counts]
+    ways = [partial(placed, count) for count in range(1 + config.experts * (free.card is not None))]
 
     enough, most = _defaults(config)
     wanted = context or enough
     for way in ways:
         if way(wanted).fits:
-            return way(context or min(most, _longest(way, config)))
+            return _with_cpu_copy(way(context or min(most, _longest(way, config))), footprint, ops)
     best = max(ways, key=lambda way: _longest(way, config))
     longest, least = _longest(best, config), min(_LEAST_CONTEXT, wanted)
     if context is None and longest >= least:
-        return best(longest)
+        return _with_cpu_copy(best(longest), footprint, ops)
 
     tried = [way(context or least) for way in ways]
     nearest = next((one for one in tried if free.card is not None and one.on_device <= free.card), tried[-1])
@@ -155,7 +158,7 @@ def check_fit(
     config: ModelConfig, footprint: Footprint, device: torch.device, dtype: torch.dtype, context: int
 ) -> None:
     """For a model that is made on the device, and so must fit there whole."""
-    if plan(config, footprint, device, dtype, context).offloaded:
+    if plan(config, footprint, device, dtype, context).host_experts:
         raise OptionError(f"this model's weights and a context of {context:,} do not fit on {device} together")
 
 
@@ -168,17 +171,25 @@ def _plan(
     cache_dtype: torch.dtype,
     free: FreeMemory,
     slots: int,
-    offloaded: frozenset[int],
+    host_experts: int,
     context: int,
 ) -> Plan:
-    away = [footprint.experts[layer] for layer in offloaded]
+    away = [size * host_experts // config.experts for size in footprint.experts if size]
     cache = cache_bytes(config, context, chunk_for(device), cache_dtype, slots)
     # While a tensor is read and laid out it exists several times over, but the cache has not been made yet.
     reading = 2 * footprint.largest_read
     loading = 2 * reading * (device.type != "cpu") + reading * (free.card is None)  # on a GPU, and on the host
     workspace = max(workspace_bytes(config, context, backend, device, dtype, slots), loading - cache)
     weights, program = footprint.total - sum(away) + max(away, default=0), program_bytes(config, context, device)
-    return Plan(config, device, free, context, offloaded, weights, cache, workspace, program, sum(away), reading)
+    return Plan(config, device, free, context, host_experts, weights, cache, workspace, program, sum(away), reading)
+
+
+def _with_cpu_copy(planned: Plan, footprint: Footprint, ops: Ops | None) -> Plan:
+    """It only saves time, so it gets only the memory that is left over."""
+    if not (planned.host_experts and ops and ops.uses_cpu_experts):
+        return planned
+    larger = replace(planned, cpu_weights=sum(footprint.experts))
+    return larger if larger.fits else replace(planned, lacks_cpu_room=True)
 
 
 def _defaults(config: ModelConfig) -> tuple[int, int]:

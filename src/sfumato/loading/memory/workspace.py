@@ -4,7 +4,7 @@ import torch
 
 from sfumato.config import ModelConfig
 from sfumato.loading.memory.free import INTERPRETER
-from sfumato.runners.model_runner import chunk_for, graph_rows
+from sfumato.runners.model_runner import FEW_ROWS, chunk_for, graph_rows
 
 _TILE = (
     1 << 24
@@ -30,6 +30,7 @@ def workspace_bytes(
         largest, short = graph_rows(config, device, slots), sum(config.short_canvases)
         graphed = 2 * largest + short * largest // config.lookahead + 2 * config.canvas
         total = dtype.itemsize * ((chunk + graphed) * _values_a_row(config) + 2 * logits + short * config.vocab)
+        total += 4 * 2 * FEW_ROWS * config.vocab  # the logits that the graphs of 1, 2, 4, 8 and 16 rows hold
     else:
         # The reference ops hold a canvas of logits six times over, and a few copies of a slice of weights or of scores.
         scores = chunk * (context + config.lookahead) * max(kind.heads for kind in config.layers)

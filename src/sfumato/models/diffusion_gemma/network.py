@@ -5,7 +5,7 @@
 The two share every weight but one scalar a layer.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,6 @@ class GemmaLayer(Layer):
         self.experts_in, self.experts_out = parameter(hidden), parameter(hidden)
         self.experts_gate_up: Weight = parameter(config.experts, 2 * config.expert_width, hidden)
         self.experts_down: Weight = parameter(config.experts, hidden, config.expert_width)
-        self.fetch_experts: Callable[[], None] | None = None  # set if they wait in host memory
 
         self.merged_out = parameter(hidden)
         self.encoder_scalar, self.decoder_scalar = parameter(1), parameter(1)
@@ -77,8 +76,6 @@ class GemmaLayer(Layer):
 
         def routed() -> Tensor:
             assert isinstance(for_router, Tensor)  # the router is never packed
-            if self.fetch_experts:
-                self.fetch_experts()
             routes = ops.route(for_router, self.router, self.expert_scale, self.top_k)
             return ops.experts(for_experts, routes, self.experts_gate_up, self.experts_down, self.activation)
 

@@ -14,7 +14,7 @@ from sfumato.ops.cases.compare import Case, Result, run_case
 from sfumato.ops.cases.inputs import Inputs
 from sfumato.ops.formats import Formats
 
-__all__ = ["Case", "Result", "cases_for", "run_case"]
+__all__ = ["Case", "Result", "cases_for", "offloading_cases", "run_case"]
 
 
 def cases_for(
@@ -27,12 +27,12 @@ def cases_for(
 ) -> Iterator[Case]:
     """Only the ops that the model uses. Each case is made as it is asked for, since inputs can run to gigabytes.
 
-    `rows` are the sizes of pass to try. By default: a canvas, or else one token and a draft; and on a GPU two prompts,
-    which get other kernels. In attention, each of `requests` has that many rows.
+    `rows` are the sizes of pass to try. By default: a canvas, or else one token and a draft; and on a GPU a few rows
+    and two prompts, which get other kernels. In attention, each of `requests` has that many rows.
     """
     make = Inputs(config, formats, device, dtype)
     usual = [config.canvas] if config.canvas else [1, config.lookahead]
-    for count in rows or (usual + [500, 1001] * (device.type == "cuda")):
+    for count in rows or (usual + [5, 500, 1001] * (device.type == "cuda")):
         yield from norms.cases(make, count)
         yield from matmuls.cases(make, count)
         for kind in dict.fromkeys(config.layers):
@@ -41,3 +41,11 @@ def cases_for(
     for count, kind in product(() if rows else config.short_canvases, dict.fromkeys(config.layers)):
         yield from attention.cases(make, kind, count, requests)
     yield from head.cases(make)
+
+
+def offloading_cases(
+    config: ModelConfig, formats: Formats, device: torch.device, dtype: torch.dtype, cpu_copy: bool
+) -> Iterator[Case]:
+    make = Inputs(config, formats, device, dtype)
+    for rows in [config.lookahead, 5] + [1001] * (device.type == "cuda"):
+        yield from matmuls.offloaded(make, rows, cpu_copy)

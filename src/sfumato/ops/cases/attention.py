@@ -14,7 +14,8 @@ PAGE = 64
 _UNNORMED = 40  # the size of values that no norm bounds: far above the root of any head size
 
 
-def cases(make: Inputs, kind: AttentionConfig, tokens: int, requests: int) -> Iterator[Case]:
+def cases(make: Inputs, kind: AttentionConfig, tokens: int, requests: int, context: int = 0) -> Iterator[Case]:
+    """After so many cached tokens. By default after none, and after more than the window."""
     rows, format = tokens * requests, make.coarsest("dense")
     size, reader = kind.head_size, make.reader(format)
     projected, angles = make.normal(rows, sum(kind.widths)), make.normal(rows, size // 2).float()
@@ -22,7 +23,7 @@ def cases(make: Inputs, kind: AttentionConfig, tokens: int, requests: int) -> It
     bias = make.normal(sum(kind.widths)) ** 5 if kind.qkv_bias else None  # a few of Qwen2's are in the hundreds
     heads = Heads.of(kind, angles.cos(), angles.sin(), query_gain, key_gain, bias)
     queries = make.normal(rows, kind.heads, size) * (2 * size**-0.5)
-    for length in (0, (make.config.window or 0) + 77):
+    for length in (context,) if context else (0, (make.config.window or 0) + 77):
         label = f"{rows} rows after {length}, head size {size}"
         pages = _pages(make, kind, tokens, [length + 29 * i for i in range(requests)])
 

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     label: str
     call: Callable[[Ops], Sequence[Operand]]
     tolerance: float
+    bind: Callable[[Ops], Callable[[], object]] | None = None  # lays the inputs out and gives the op alone, to be timed
 
 
 class Result(NamedTuple):

@@ -1,12 +1,13 @@
 """Cases for the embedding, the head and the sampler."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sfumato.ops.cases.compare import ROUNDED, Case
-from sfumato.ops.cases.inputs import Inputs, Unprepared, describe, on
+from sfumato.ops.cases.inputs import Inputs, Unprepared, bound, describe, on
 from sfumato.ops.random import random_embedding
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Operand, Prediction
@@ -22,9 +23,9 @@ def cases(make: Inputs) -> Iterator[Case]:
         if config.canvas:
             for count in (rows, *config.short_canvases):
                 yield from _predictions(make, embedding, ids[:count], format)
-        else:  # `logits` has no kernel of its own on a GPU, so a failure is `linear`'s
-            inputs = make.normal(3, config.hidden), head, config.soft_cap
-            yield make.simple("logits", describe("the head", format), inputs, format)._replace(op="linear")
+        for count in (3, 32) if make.device.type == "cuda" else (3,):  # a GPU has a tile for each
+            inputs = make.normal(count, config.hidden), head, config.soft_cap
+            yield make.simple("logits", describe(f"{count} rows", format), inputs, format)
     if config.canvas:
         yield from (_accept(make, count) for count in (rows, *config.short_canvases))
 
@@ -37,9 +38,9 @@ def _predictions(make: Inputs, embedding: Weight, ids: Tensor, format: str | Non
         hidden = (targets * torch.linspace(lowest, 30, rows, device=make.device)[:, None]).to(make.dtype)
         reference = Ops(make.device, torch.float32, config.eps)
         p = (reference.logits(*on(reference, (hidden, embedding, config.soft_cap))) / temperature[:, None]).softmax(-1)
+        inputs = hidden, Unprepared(embedding, "embedding"), config.soft_cap, temperature, uniform
 
-        def call(ops: Ops, hidden: Tensor = hidden, p: Tensor = p) -> list[Operand]:
-            inputs = hidden, Unprepared(embedding, "embedding"), config.soft_cap, temperature, uniform
+        def call(ops: Ops, inputs: tuple[Any, ...] = inputs, p: Tensor = p) -> list[Operand]:
             best, sample, entropy, expected = ops.predict(*on(ops, inputs))
             # Rounding may fairly change a token, so tokens are judged by how far they miss, in probability.
             above, width = (t.gather(1, sample[:, None])[:, 0] for t in (p.cumsum(1), p))
@@ -47,7 +48,7 @@ def _predictions(make: Inputs, embedding: Weight, ids: Tensor, format: str | Non
             likeliest = p.gather(1, best[:, None])[:, 0] / p.amax(1)
             return [1 + miss[:, None], likeliest[:, None], 1 + entropy[:, None], expected]
 
-        yield Case("predict", describe(f"{rows} rows, {label}", format), call, ROUNDED)
+        yield Case("predict", describe(f"{rows} rows, {label}", format), call, ROUNDED, bound("predict", inputs))
 
 
 def _accept(make: Inputs, rows: int) -> Case:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,10 @@ def on(ops: Ops, value: Any) -> Any:
     return value.float() if widen else value
 
 
+def bound(op: str, inputs: tuple[Any, ...]) -> Callable[[Ops], Callable[[], object]]:
+    return lambda ops: partial(getattr(ops, op), *on(ops, inputs))
+
+
 class Inputs:
     def __init__(self, config: ModelConfig, formats: Formats, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.formats, self.device, self.dtype = config, formats, device, dtype
@@ -66,7 +71,7 @@ class Inputs:
             result = getattr(ops, op)(*on(ops, inputs))
             return result if isinstance(result, tuple) else [result]
 
-        return self.case(op, label, call, *formats)
+        return self.case(op, label, call, *formats)._replace(bind=bound(op, inputs))
 
     def case(self, op: str, label: str, call: Callable[[Ops], Sequence[Operand]], *formats: str | None) -> Case:
         rounded = set(formats) - {None, *UNPACKED} or self.dtype != torch.float32

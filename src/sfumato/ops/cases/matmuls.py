@@ -1,13 +1,16 @@
 """Cases for the projections, the MLP, the router and the experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sfumato.ops.cases.compare import EXACT, Case
 from sfumato.ops.cases.inputs import Inputs, Stacked, describe, on
+from sfumato.ops.expert_cache import ExpertCache
 from sfumato.ops.random import skewed_routes
 from sfumato.ops.reference import Ops
 from sfumato.ops.types import Operand
@@ -37,18 +40,28 @@ def cases(make: Inputs, rows: int) -> Iterator[Case]:
         yield _route(make, rows)
 
 
-def _experts(make: Inputs, rows: int, pair: tuple[str | None, str | None]) -> Case:
+def offloaded(make: Inputs, rows: int, cpu_copy: bool) -> Iterator[Case]:
+    for pair in _pairs(make, "experts", make.config.expert_width):
+        yield _experts(make, rows, pair, -(-make.config.experts // 3), cpu_copy)
+
+
+def _experts(
+    make: Inputs, rows: int, pair: tuple[str | None, str | None], host_experts: int = 0, cpu_copy: bool = False
+) -> Case:
     config, experts = make.config, make.config.experts
-    x, weights = (
-        make.operand(pair[0], rows, config.hidden),
-        _mlp(make, "experts", pair, config.expert_width, experts),
-    )
-    routes = skewed_routes(rows, experts, config.top_k, experts * 2 // 3, make.generator)
+    x, weights = make.operand(pair[0], rows, config.hidden), _mlp(make, "experts", pair, config.expert_width, experts)
+    routes = skewed_routes(rows, experts, config.top_k, experts * 2 // 3, make.generator).by_expert(experts)
 
-    def call(ops: Ops) -> list[Operand]:
-        return [ops.experts(*on(ops, (x, routes, *weights, config.activation))).float().sum(1)]
+    def bind(ops: Ops) -> Callable[[], Tensor]:
+        if host_experts and ops.name != "reference":
+            cache = ExpertCache(config, ops, host_experts, cpu_copy)
+            stacks = [cache.add(0, stack.weight) for stack in weights]
+        else:
+            stacks = on(ops, weights)
+        return partial(ops.experts, on(ops, x), routes, stacks[0], stacks[1], config.activation)
 
-    return make.case("experts", describe(f"{rows} rows", *pair), call, *pair)
+    label = describe(f"{rows} rows" + ", offloaded" * bool(host_experts), *pair)
+    return make.case("experts", label, lambda ops: [bind(ops)().float().sum(1)], *pair)._replace(bind=bind)
 
 
 def _route(make: Inputs, rows: int) -> Case:

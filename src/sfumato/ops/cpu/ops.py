@@ -178,6 +178,17 @@ class CpuOps(Ops):
         return out
 
 
+def recorded_experts(
+    x: Tensor, routes: Routes, gate_up: Weight, down: Weight, activation: Activation, out: Tensor
+) -> "native.HostCall":
+    """For a GPU's driver to call on whatever the tensors then hold. It runs once now."""
+    tape = native.Tape()
+    recorder = native.Machine(native.INSTRUCTION_SETS[0], torch.get_num_threads(), tape)
+    inputs = x.numpy(), routes.experts.numpy(), routes.weights.numpy()
+    recorder.experts(*inputs, _stack(gate_up), _stack(down), activation, out.numpy())
+    return native.HostCall(recorder, tape)
+
+
 _stacks = WeakKeyDictionary[Packed, "native.Stack"]()  # describing a weight takes as long as a small model's matmul
 
 

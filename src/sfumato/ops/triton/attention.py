@@ -47,11 +47,13 @@ def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weig
     if card.hopper and size == padded:
         flat = (pool.view(-1, kv_heads * size) for pool in pages[:2])
         pools = [TensorDescriptor.from_tensor(pool, [tile.k, n]) for pool, n in zip(flat, (size, columns), strict=True)]
+    # Shared memory leaves room for one such program, so the compiler should not spill to make room for two.
+    registers = {"maxnreg": 255} if columns > 256 else {}
     card.launch(
         kernels.attend, (splits * padded // columns, blocks, requests * kv_heads),
         queries, *pools, pages.table, pages.lengths, *parts(partial), log_totals,
         rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0, causal,
-        tile.t, tile.k, padded, columns, **tile.options,
+        tile.t, tile.k, padded, columns, tile.stagger, **tile.options, **registers,
     )  # fmt: skip
     if splits > 1:
         pieces = next_power_of_2(splits)

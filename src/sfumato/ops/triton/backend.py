@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from sfumato.config import Activation
-from sfumato.ops.reference import First, Ops, Second
-from sfumato.ops.triton import attention, matmul, sampler
+from sfumato.ops.offloaded import Offloaded
+from sfumato.ops.reference import First, Ops, Second, soft_cap
+from sfumato.ops.triton import attention, matmul, sampler, triton_version
 from sfumato.ops.triton.card import Card
 from sfumato.ops.triton.kernels import norms
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.matmul import new_operand, parts
+from sfumato.ops.triton.offload import CPU_EXPERTS, FETCH, OffloadedExperts
 from sfumato.ops.types import Heads, Operand, Pages, Prediction, Reader, Routes, Verdict
 from sfumato.quant import Adapted, Blocks, Mixed, Role, Weight
 
@@ -25,6 +27,15 @@ class TritonOps(Ops):
         super().__init__(card.device, dtype, eps)
         self.card, self.capturable = card, card.device.type == "cuda"
         self._side = torch.cuda.Stream(card.device) if self.capturable else None
+        self._offloaded = OffloadedExperts(card, dtype)
+
+    @property
+    def fetches_on_device(self) -> bool:
+        return bool(self.card.tuned.get(FETCH))
+
+    @property
+    def uses_cpu_experts(self) -> bool:
+        return any(job == CPU_EXPERTS and rows for (job, _, _), rows in self.card.tuned.items())
 
     def fall_back(self, op: str) -> None:
         setattr(self, op, getattr(Ops, op).__get__(self))
@@ -35,7 +46,7 @@ class TritonOps(Ops):
         if not isinstance(weight, Blocks):
             return weight
         if weight.format not in matmul.SIXTEEN_BITS:
-            return Panels.of(weight, span=8 if self.card.hopper else 2)
+            return Panels.of(weight, span=16 if self.card.hopper or triton_version() >= (3, 8) else 2)
         # Under float32 the kernels widen a tile at a time.
         return weight if self.dtype == torch.float32 else matmul.as_tensor(weight).to(self.dtype)
 
@@ -80,8 +91,12 @@ class TritonOps(Ops):
         return matmul.route(self.card, x, router, expert_scale, top_k)
 
     def experts(self, x: Operand, routes: Routes, gate_up: Weight, down: Weight, activation: Activation) -> Tensor:
-        each = matmul.mlp(self.card, self.dtype, x, gate_up, down, activation, routes.by_expert(down.shape[0]))
-        return each.unflatten(0, routes.experts.shape)
+        routes = routes.by_expert(down.shape[0])
+        if isinstance(gate_up, Offloaded) and isinstance(down, Offloaded):
+            return self._offloaded(x, routes, gate_up, down, activation)
+        return matmul.mlp(self.card, self.dtype, x, gate_up, down, activation, routes).unflatten(
+            0, routes.experts.shape
+        )
 
     def norm(self, x: Tensor, reader: Reader) -> Operand:
         out = self._operand(x, reader)
@@ -110,6 +125,9 @@ class TritonOps(Ops):
 
     def attend(self, queries: Tensor, pages: Pages, causal: bool, reader: Weight, value_norm: bool = False) -> Operand:
         return attention.attend(self.card, queries, pages, causal, reader, value_norm)
+
+    def logits(self, hidden: Tensor, head: Weight, cap: float | None) -> Tensor:
+        return soft_cap(matmul.project(self.card, self.dtype, "logits", hidden, head).float(), cap)
 
     def predict(
         self, hidden: Tensor, head: Weight, cap: float | None, temperature: Tensor, uniform: Tensor

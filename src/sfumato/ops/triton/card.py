@@ -1,10 +1,13 @@
 """The card that kernels are launched on. Every launch and every output buffer goes through here."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Key = tuple[str, str, str]  # job, format of weights or kind of mask, size of pass
+Choice = TypeVar("Choice")
 
 
 @dataclass
@@ -14,6 +17,9 @@ class Card:
     processors: int
     shared_memory: int  # bytes that one program may use
     poison: bool = False  # fill new buffers with rubbish, to prove that kernels write all of them
+    tuned: dict[Key, Any] = field(default_factory=dict)  # what `sfumato tune` found quicker than the default
+    asked: dict[Key, Any] = field(default_factory=dict)  # the defaults, for whoever wants to know what an op chose
+    compile_only: bool = False
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -33,11 +39,17 @@ class Card:
         """Has warp-group matmuls, a copy engine and early launch. Later cards have the last two, but untried."""
         return self.capability == 90
 
+    def choose(self, key: Key, default: Choice) -> Choice:
+        self.asked[key] = default
+        return self.tuned.get(key, default)
+
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         if self.poison:
             tensor.view(torch.uint8).fill_(255)  # NaN in every float type, -1 in every integer type
         return tensor
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, HOPPER=self.hopper, launch_pdl=self.hopper, **options)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
+        options["enable_fp_fusion"] = True  # the default, until Triton 3.10
+        options |= {"HOPPER": self.hopper, "launch_pdl": self.hopper}
+        return kernel.run(*args, grid=grid, warmup=self.compile_only, **options)

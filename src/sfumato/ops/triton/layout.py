@@ -6,8 +6,9 @@ row, or an 8-bit code from each half. A shift and a mask then give a whole run o
 scale, with nothing to move between threads.
 
 Fifth and sixth bits lie apart, and a byte holds those of one word's four codes. With five bits it has room for a
-second word's. That word lies `span` columns on, where the tensor cores give both to one thread: 8 on Hopper, 2 on
-other cards. Any span gives the same values, but with the wrong one each tile takes a detour through shared memory.
+second word's. That word lies `span` columns on, where the tensor cores give both to one thread: an eighth of the panel
+on Hopper and from Triton 3.8 on, else 2. Any span gives the same values, but with the wrong one each tile takes a
+detour through shared memory.
 """
 
 from collections.abc import Callable
@@ -57,6 +58,7 @@ class Panels(Packed):
     @classmethod
     def of(cls, weight: Blocks, span: int) -> "Panels":
         (*stack, out, width), data = weight.shape, weight.data
+        span = min(span, _panel(SCHEMES[weight.format], width) // 8)
         # Each is seen with its rows before its panels, and so can be filled a slice of the first dimension at a time.
         by_row = [
             part.new_empty(*stack, part.shape[len(stack) + 1], out, *part.shape[len(stack) + 2 :])

@@ -8,16 +8,18 @@ from triton import cdiv, next_power_of_2
 
 from sfumato.config import Activation
 from sfumato.ops import reference
+from sfumato.ops.offloaded import Offloaded
 from sfumato.ops.triton.card import Card
 from sfumato.ops.triton.kernels import embed as lookup
+from sfumato.ops.triton.kernels import int8, norms, routing
 from sfumato.ops.triton.kernels import matmul as kernels
-from sfumato.ops.triton.kernels import norms, routing
 from sfumato.ops.triton.layout import Panels
 from sfumato.ops.triton.tiles import tile_for
 from sfumato.ops.types import Operand, Routes
-from sfumato.quant import FP8, Blocks, Mixed, Scaled, Weight
+from sfumato.quant import FP8, Blocks, Mixed, Scaled, Weight, format_of
 
 SIXTEEN_BITS = {"bf16": torch.bfloat16, "f16": torch.float16}
+MIN_EXPERTS = 128  # that a kernel is compiled for, so that parts of a stack share one
 
 
 class Stored(NamedTuple):
@@ -50,7 +52,7 @@ def as_tensor(weight: Blocks) -> Tensor:
 
 
 def reads_fp8(card: Card, weight: Weight) -> bool:
-    return isinstance(weight, Scaled) and card.has_fp8
+    return isinstance(weight.resident if isinstance(weight, Offloaded) else weight, Scaled) and card.has_fp8
 
 
 def new_operand(card: Card, dtype: torch.dtype, reader: Weight, rows: int, width: int) -> Operand:
@@ -72,6 +74,19 @@ def rounded_for(card: Card, reader: Weight, x: Tensor) -> Operand:
     warps = min(16, max(2, next_power_of_2(x.shape[1]) // 2048))
     card.launch(norms.round_to_fp8, (len(x),), x, *parts(out), x.shape[1], num_warps=warps)
     return out
+
+
+def as_int8(card: Card, x: Tensor, reader: Stored) -> tuple[Tensor, Tensor]:
+    """The values, in the order in which `reader` meets them, and their scales."""
+    assert reader.panel, "only block-quantised weights take int8"
+    (rows, width), blocks = x.shape, 32
+    padded = cdiv(width, reader.panel) * reader.panel
+    values, scales = card.empty(torch.int8, rows, padded), card.empty(torch.float32, rows, padded // 32)
+    card.launch(
+        int8.round_to_int8, (rows, cdiv(padded, 32 * blocks)), x, values, scales,
+        width, reader.panel, *reader.coding[1:], blocks, num_warps=4,
+    )  # fmt: skip
+    return values, scales
 
 
 def embed(card: Card, dtype: torch.dtype, ids: Tensor, embedding: Weight) -> Tensor:
@@ -125,10 +140,12 @@ def multiply(
     """Into `out`, whose rows may lie apart. With an activation it is half as wide as the weight is tall."""
     (values, x_scales), w = parts(x), stored(weight, isinstance(x, Scaled))
     rows, halves = len(routes.experts if routes else values), 2 if activation else 1
-    tile = tile_for(card, job, w.kind, rows, values.element_size())
+    tile = tile_for(card, job, w.kind, rows, values.element_size(), format_of(weight))
+    if tile.int8:
+        values, x_scales = as_int8(card, values, w)
     tensors = values, x_scales, *w.tensors, out, rows
     matrix = out.shape[1], weight.shape[-1], *w.coding, activation
-    shape = *matrix, out.stride(0), tile.n, tile.t, w.panel or tile.k
+    shape = *matrix, out.stride(0), tile.n, tile.t, w.panel or tile.k, tile.stages
     blocks = cdiv(out.shape[1], tile.n // halves)
     if routes is None:
         card.launch(kernels.dense_matmul, (cdiv(rows, tile.t), blocks), *tensors, *shape, **tile.options)
@@ -137,7 +154,8 @@ def multiply(
     grid = blocks, min(len(out), experts + len(out) // tile.t)
     lists = routes.counts, routes.members, routes.weights if job.endswith("down") else None
     strides = (0 if tensor is None else tensor.stride(0) for tensor in w.tensors)
-    card.launch(kernels.routed_matmul, grid, *tensors, *lists, experts, top_k, *strides, *shape, **tile.options)
+    routed = *lists, experts, max(MIN_EXPERTS, next_power_of_2(experts)), top_k, *strides
+    card.launch(kernels.routed_matmul, grid, *tensors, *routed, *shape, **tile.options)
 
 
 def mlp(
@@ -148,11 +166,14 @@ def mlp(
     down: Weight,
     activation: Activation,
     routes: Routes | None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The dense MLP, or with routes the experts."""
+    """The dense MLP, or with routes the experts. Of `out`, only the rows that the routes list are written."""
     prefix = "experts_" if routes else ""
     inner = project(card, dtype, prefix + "gated", x, gate_up, routes, activation)
-    return project(card, dtype, prefix + "down", rounded_for(card, down, inner), down, routes)
+    out = card.empty(dtype, len(inner), down.shape[-2]) if out is None else out
+    multiply(card, prefix + "down", rounded_for(card, down, inner), down, out, routes)
+    return out
 
 
 def route(card: Card, x: Tensor, router: Tensor, expert_scale: Tensor, top_k: int) -> Routes:

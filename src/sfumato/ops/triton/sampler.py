@@ -8,10 +8,10 @@ from triton import cdiv
 from sfumato.ops.triton.card import Card
 from sfumato.ops.triton.kernels import accept as acceptance
 from sfumato.ops.triton.kernels import head
-from sfumato.ops.triton.matmul import stored
+from sfumato.ops.triton.matmul import as_int8, stored
 from sfumato.ops.triton.tiles import tile_for
 from sfumato.ops.types import Prediction, Verdict
-from sfumato.quant import Weight
+from sfumato.quant import Weight, format_of
 
 # A row with more tokens that matter takes the dense matmul. At this many in every row, gathering costs as much.
 MAX_LISTED = 1024
@@ -22,7 +22,8 @@ def predict(
 ) -> Prediction:
     rows, (vocab, width), w = len(hidden), embedding.shape, stored(embedding)
     kind = "wide" if w.panel == 128 else w.kind
-    tile, flat = (tile_for(card, job, kind, rows, hidden.element_size()) for job in ("head", "flat"))
+    tile, flat = (tile_for(card, job, kind, rows, hidden.itemsize, format_of(embedding)) for job in ("head", "flat"))
+    x = as_int8(card, hidden, w) if tile.int8 else (hidden, None)
     tiles, flat_columns = cdiv(vocab, tile.n), w.panel or flat.n
     flat_grid = cdiv(rows, flat.t), cdiv(width, flat_columns)
     splits = max(1, card.processors // (flat_grid[0] * flat_grid[1]))
@@ -36,8 +37,8 @@ def predict(
     expected = card.empty(hidden.dtype, rows, width)
 
     card.launch(
-        head.head_tiles, (cdiv(rows, tile.t), tiles), hidden, *w.tensors, temperature, relative, stats, rows,
-        cap, vocab, width, *w.coding, tile.t, tile.n, w.panel or tile.k, **tile.options,
+        head.head_tiles, (cdiv(rows, tile.t), tiles), *x, *w.tensors, temperature, relative, stats, rows,
+        cap, vocab, width, *w.coding, tile.t, tile.n, w.panel or tile.k, tile.stages, **tile.options,
     )  # fmt: skip
     card.launch(
         head.head_rows, (rows,), relative, stats, uniform, best, sample, entropy, factors, totals,

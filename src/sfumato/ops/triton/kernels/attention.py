@@ -79,13 +79,17 @@ def _values(
 def attend(
     queries, keys, values, table, lengths, out, out_scales, log_totals, tokens, max_pages, splits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, D: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr, HOPPER: tl.constexpr,
+    CAUSAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, BV: tl.constexpr,
+    STAGGER: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """Flash attention for BM (token, head) pairs that share one key/value head, and BV columns of their output.
 
     A canvas has too few rows to fill a card, so the keys are shared out among `splits` programs. Each then writes
     its own result and the log of its total weight, for `join_splits`. Lengths are read here, not passed, so the
     same launch serves any context.
+
+    With STAGGER, a tile's values are mixed in one turn late. Triton then sees two separate matmuls, and shares each
+    between Hopper's two warp groups. Otherwise both groups would compute all the scores.
     """
     wait_for_inputs(HOPPER)
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -111,12 +115,16 @@ def attend(
     mixed = tl.zeros((BM, BV), tl.float32)
     table += request * max_pages
     page = tl.load(table + begin * BN // PAGE, begin < finish, other=0)
+    if STAGGER:
+        earlier, decay, rounded = page * PAGE, tl.zeros((BM,), tl.float32), tl.zeros((BM, BN), q.dtype)
     for step in range(begin, finish):
         seen, slot = step * BN + tl.arange(0, BN), page * PAGE + step * BN % PAGE
         # Read one step ahead, or every load of keys would wait for this one first.
         page = tl.load(table + (step + 1) * BN // PAGE, step + 1 < finish, other=0)
         k = _cached(keys, slot, kv_head, 0, KV_HEADS, D, BN, BD)
-        v = _cached(values, slot, kv_head, first_out, KV_HEADS, D, BN, BV)
+        v = _cached(values, earlier if STAGGER else slot, kv_head, first_out, KV_HEADS, D, BN, BV)
+        if STAGGER:
+            mixed, earlier = dot(rounded, v, mixed * decay[:, None]), slot
         if CAUSAL:
             own = (length + token - step * BN)[:, None]  # each row's position, counted from the start of this tile
             visible = tl.arange(0, BN)[None, :] <= own
@@ -128,7 +136,11 @@ def attend(
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp2(scores * LOG2_E - (higher * LOG2_E)[:, None]), exp(highest - higher)
         total, highest = total * decay + tl.sum(weights, 1), higher
-        mixed = dot(narrow(weights, v.dtype), v, mixed * decay[:, None])
+        rounded = narrow(weights, v.dtype)
+        if not STAGGER:
+            mixed = dot(rounded, v, mixed * decay[:, None])
+    if STAGGER:
+        mixed = dot(rounded, _cached(values, earlier, kv_head, first_out, KV_HEADS, D, BN, BV), mixed * decay[:, None])
 
     total = tl.maximum(total, 1e-30, tl.PropagateNan.ALL)  # a split may have had no keys
     mixed *= (1 / total)[:, None]

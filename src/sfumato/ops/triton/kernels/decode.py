@@ -1,4 +1,4 @@
-"""Read a tile of weights. This is the one place where kernels differ by format.
+"""Read a tile of weights. Only here and in `int8.py` do kernels differ by format.
 
 A weight is four pointers, of which some may be None: `codes`, `high`, `scales` and `factors`. `layout.py` describes
 them, and SPAN. BITS is the size of a code. FORMAT is "plain", "fp8", "fp8_bytes" or the name of a kind of scales.
@@ -30,12 +30,9 @@ def weight_tile(
         return tile.to(DTYPE)
     else:
         RUN: tl.constexpr = BK // 2 if BITS == 8 else BK // 4
-        words, tops = _words(codes, rows, k // BK, OUT, RUN), None
+        words, tops = panel_words(codes, rows, k // BK, OUT, RUN), None
         if high is not None:
-            tops = _words(high, rows, k // BK, OUT, BK * (BITS - 4) // 16)
-            tops = _alternate(tops, tops >> 8, 1)
-            if BITS == 5:  # a byte serves two words. Then, as with six bits, the N-th quarter's begin at bit 2 * N.
-                tops = _alternate(tops, field(tops, 1, 0x7F, constant(0)), SPAN)
+            tops = top_bits(high, rows, k, OUT, BK, BITS, SPAN)
         first = _run(words, tops, 0, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE)
         tile = _beside(first, _run(words, tops, 1, scales, rows, k, OUT, IN, RUN, FORMAT, BITS, DTYPE))
         if BITS < 8:
@@ -58,7 +55,17 @@ def whole_tile(
 
 
 @triton.jit
-def _words(codes, rows, panel, OUT: tl.constexpr, WORDS: tl.constexpr):
+def top_bits(high, rows, k, OUT: tl.constexpr, BK: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr):
+    """The fifth and sixth bits of each word's four codes. The N-th quarter's begin at bit 2 * N."""
+    tops = panel_words(high, rows, k // BK, OUT, BK * (BITS - 4) // 16)
+    tops = alternate(tops, tops >> 8, 1)
+    if BITS == 5:  # a byte serves two words
+        tops = alternate(tops, field(tops, 1, 0x7F, constant(0)), SPAN)
+    return tops
+
+
+@triton.jit
+def panel_words(codes, rows, panel, OUT: tl.constexpr, WORDS: tl.constexpr):
     start = codes + tl.cast(panel, tl.int64) * (OUT * WORDS)
     return tl.load(start + (rows[:, None] * WORDS + tl.arange(0, WORDS)[None, :]))
 
@@ -70,7 +77,7 @@ def _beside(left, right):
 
 
 @triton.jit
-def _alternate(left, right, SPAN: tl.constexpr):
+def alternate(left, right, SPAN: tl.constexpr):
     """SPAN columns from each in turn."""
     ROWS: tl.constexpr = left.shape[0]
     COLUMNS: tl.constexpr = left.shape[1]

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from sfumato.ops.triton.kernels.common import dot, exp, get, narrow, put, tanh, wait_for_inputs, wait_for_tensor_cores
 from sfumato.ops.triton.kernels.decode import weight_tile, whole_tile
+from sfumato.ops.triton.kernels.int8 import int8_product
 
 FLOOR = tl.constexpr(4.5399929762484854e-05)  # e^-10: tokens less likely than this times the best are left out, ...
 KEPT_MASS = tl.constexpr(0.95)  # ... unless together they are more than the rest of this
@@ -20,24 +21,30 @@ FLAT = tl.constexpr(-1)  # in place of a row's number of listed tokens
 
 @triton.jit(do_not_specialize=["rows"])
 def head_tiles(
-    hidden, codes, high, scales, row_factors, temperature, relative, stats, rows, cap,
+    x, x_scales, codes, high, scales, row_factors, temperature, relative, stats, rows, cap,
     V: tl.constexpr, H: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr, BT: tl.constexpr,
-    BV: tl.constexpr, BK: tl.constexpr, HOPPER: tl.constexpr,
+    BV: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """relative is [R, tiles, BV]; stats is [R, 4, tiles]."""
     wait_for_inputs(HOPPER)
     TILES: tl.constexpr = (V + BV - 1) // BV
     first, tile = tl.program_id(0).to(tl.int64) * BT, tl.program_id(1)
-    row, tokens, columns = tl.arange(0, BT), tile * BV + tl.arange(0, BV), tl.arange(0, BK)[None, :]
+    row, tokens = tl.arange(0, BT), tile * BV + tl.arange(0, BV)
     live, safe = first + row < rows, tokens if V % BV == 0 else tokens % V
-    inputs = hidden + first * H + (row[:, None] * H + columns)
-    logits = tl.zeros((BT, BV), tl.float32)
-    for step in range(tl.cdiv(H, BK)):
-        x = tl.load(
-            inputs + step * BK, live[:, None] if H % BK == 0 else live[:, None] & (columns < H - step * BK), 0.0
+    if x_scales is not None:
+        sources = tl.where(live, tl.program_id(0) * BT + row, 0)
+        product = int8_product(
+            x, x_scales, sources, codes, high, scales, safe, V, H, BK, FORMAT, BITS, SPAN, STAGES, HOPPER
         )
-        embeddings = weight_tile(codes, high, scales, safe, step * BK, V, H, BK, FORMAT, BITS, SPAN, x.dtype)
-        logits = dot(x, tl.trans(embeddings), logits)
+        logits = tl.trans(product)
+    else:
+        columns = tl.arange(0, BK)[None, :]
+        inputs, logits = x + first * H + (row[:, None] * H + columns), tl.zeros((BT, BV), tl.float32)
+        for step in range(tl.cdiv(H, BK)):
+            inside = live[:, None] if H % BK == 0 else live[:, None] & (columns < H - step * BK)
+            hidden = tl.load(inputs + step * BK, inside, 0.0)
+            embeddings = weight_tile(codes, high, scales, safe, step * BK, V, H, BK, FORMAT, BITS, SPAN, hidden.dtype)
+            logits = dot(hidden, tl.trans(embeddings), logits)
     if row_factors is not None:
         logits *= tl.load(row_factors + safe)[None, :]
 

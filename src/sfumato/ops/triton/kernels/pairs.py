@@ -1,6 +1,6 @@
-"""Arithmetic on 16-bit values, two to a register, which Triton does not emit by itself.
+"""Arithmetic on 16-bit values, two to a register, and on bytes, four to one, which Triton does not emit by itself.
 
-Values travel as their bits, in int16. The interpreter runs no PTX, so each instruction has a plain equivalent.
+Values travel as their bits, in integers. The interpreter runs no PTX, so each instruction has a plain equivalent.
 """
 
 import triton
@@ -13,19 +13,21 @@ from sfumato.ops.triton.kernels.common import INTERPRETED
 def field(words, DOWN: tl.constexpr, MASK: tl.constexpr, rest):
     """(words >> DOWN & MASK) ^ rest. A negative DOWN shifts up.
 
-    Both values shift as one, so bits cross from one to the other: the mask must leave those out.
+    A register's values shift as one, so bits cross between them: the mask must leave those out.
     """
-    tl.static_assert((MASK << DOWN < 1 << 16) if DOWN >= 0 else (MASK % (1 << -DOWN) == 0))
+    BITS: tl.constexpr = words.dtype.primitive_bitwidth
+    tl.static_assert((MASK << DOWN < 1 << BITS) if DOWN >= 0 else (MASK % (1 << -DOWN) == 0))
     if INTERPRETED:
-        return ((words >> DOWN if DOWN >= 0 else words << -DOWN).to(tl.int32) & MASK ^ rest).to(tl.int16)
+        return ((words >> DOWN if DOWN >= 0 else words << -DOWN).to(tl.int32) & MASK ^ rest).to(words.dtype)
     else:
-        return tl.inline_asm_elementwise(_field(DOWN, MASK), "=r,r,r", (words, rest), tl.int16, is_pure=True, pack=2)
+        ptx: tl.constexpr = _field(DOWN, MASK * (0x10001 if BITS == 16 else 0x1010101))
+        return tl.inline_asm_elementwise(ptx, "=r,r,r", (words, rest), words.dtype, is_pure=True, pack=32 // BITS)
 
 
 @triton.constexpr_function
 def _field(down, mask):
     shift = f"shr.u32 x, $1, {down}" if down >= 0 else f"shl.b32 x, $1, {-down}"
-    return f"{{ .reg .b32 x; {shift}; lop3.b32 $0, x, {mask * 0x10001:#x}, $2, 0x6A; }}"
+    return f"{{ .reg .b32 x; {shift}; lop3.b32 $0, x, {mask:#x}, $2, 0x6A; }}"
 
 
 @triton.jit

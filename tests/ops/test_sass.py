@@ -1,5 +1,5 @@
 import pytest
-from ops.hazards import clobbered_operands
+from ops.sass import clobbered_operands
 
 LOOP = """
 /*0010*/ WARPGROUP.DEPBAR.LE gsb0, 0x{} ;
