@@ -63,8 +63,7 @@ std::vector<Byte> random_blocks(const FormatKernels& format, Size count) {
 
 void check_format(const Kernels& kernels, int index) {
     const FormatKernels& sizes = PORTABLE.formats[index];
-    const Size blocks = sizes.widen ? 85 : 3, width = blocks * sizes.values, spans = width / sizes.span,
-               outputs = 2 * GROUP - 3;
+    const Size blocks = sizes.widen ? 85 : 3, width = blocks * sizes.values, outputs = 2 * GROUP - 3;
     const std::vector<Byte> stored = random_blocks(sizes, outputs * blocks);
     if (sizes.widen) {
         const Floats x = normal(FEW_ROWS * width);
@@ -123,6 +122,7 @@ void check_format(const Kernels& kernels, int index) {
             compare(kernels, sizes.name + (" x " + std::to_string(rows)), x == &any ? 0.02 : 1e-5,
                     [&](const Kernels& k) {
                         const FormatKernels& format = k.formats[index];
+                        const Size spans = width / format.span;
                         std::vector<Byte> rounded(TILE * spans * format.span_bytes), tile(rounded.size());
                         Floats out(rows * (outputs - 2));
                         format.round(x->data(), TILE * spans, rounded.data());
