@@ -105,6 +105,7 @@ def test_logits_equal_transformers_on_the_decoded_weights(made, kind):
 
 
 @pytest.mark.parametrize("kind", QUANTISED if torch.cuda.is_available() else ["redhat", "mlx4"])
+@pytest.mark.usefixtures("quick_interpreter")
 def test_logits_equal_transformers_on_triton(made, kind):
     pytest.importorskip("triton")
     assert error(made(kind).folder, made(kind).logits, "triton")[1] < (

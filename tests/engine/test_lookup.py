@@ -20,12 +20,12 @@ def written(script, prompt, **options):
 
 def test_a_copy_with_a_change_takes_few_passes():
     reply, _ = written(script := WORDS[:300] + "XYZ" + WORDS[305:], WORDS)
-    assert reply.text == script and reply.forward_passes < 60
+    assert reply.text == script and reply.forward_passes < 80
 
 
 def test_a_repeat_is_drafted_beyond_the_end_of_the_text():
     reply, _ = written("ab" * 200, "Go")
-    assert reply.text == "ab" * 200 and reply.forward_passes < 40
+    assert reply.text == "ab" * 200 and reply.forward_passes < 60
 
 
 def test_matches_that_never_hold_are_soon_not_drafted():

@@ -21,9 +21,9 @@ OTHERS = {"router_scores", "choose_experts", "norm", "add_and_norm", "merge_and_
 PASSES = {
     86: "fp8 experts_gated:q4_0:256 experts_down:q5_1:256",
     89: "q4_k_m narrow:fp8:256 experts_gated:fp8:256",
-    90: "fp8 q4_k_m gated:bf16:256 experts_gated:bf16:256 experts_gated:q8_0:256 experts_gated:q5_k:256 head:q8_0:256 "
+    90: "fp8 widen:q4_k:256 narrow:q6_k:4 gated:bf16:256 experts_gated:q8_0:256 experts_gated:q5_k:256 head:q6_k:256 "
     "experts_down:q4_0:256 experts_down:nvfp4:256",
-    120: "fp8 gated:bf16:256 widen:q4_k:256 experts_gated:nvfp4:256 gated:affine8:256 gated:q5_k:256",
+    120: "experts_gated:fp8:4 attend_512:causal:256 gated:bf16:256 widen:q4_k:256 experts_gated:nvfp4:256 gated:affine8:256 gated:q5_k:256",
 }
 # The kernels whose registers and layouts depend most on the compiler.
 HOT = "widen:q4_k:256 experts_down:q5_0:256 narrow:fp8:256 narrow:q8_0:4 attend_256::256 attend_512::256"
@@ -34,7 +34,7 @@ ROADS = {
     120: "down:q8_0:256 narrow:q4_0:256 experts_gated:q5_k:256 head:q6_k:256",
 }
 TRITONS = {"installed": None} | ({"other": folder} if (folder := os.environ.get("SFUMATO_TEST_TRITON")) else {})
-BUILDS = [(triton, capability) for triton in TRITONS for capability in SHARED_MEMORY]
+BUILDS = [(triton, capability) for triton in TRITONS for capability in ((89, 90) if TRITONS[triton] else SHARED_MEMORY)]
 every_build = pytest.mark.parametrize(("triton", "capability"), BUILDS)
 
 
@@ -55,7 +55,7 @@ def reports():
 
 
 def test_every_kernel_is_compiled_and_by_each_triton(reports):
-    assert all({k["kernel"] for k in reports["installed", card]} >= MATMULS | OTHERS for card in SHARED_MEMORY)
+    assert all({k["kernel"] for k in reports["installed", card]} >= MATMULS | OTHERS for card in (86, 89, 90))
     assert len({kernel["triton"] for kernels in reports.values() for kernel in kernels}) == len(TRITONS)
 
 

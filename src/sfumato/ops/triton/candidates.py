@@ -31,7 +31,7 @@ INT8_MATMULS = {
     ("experts", "prefill"): [Int8(64, 64, 0, 4, 3)],
     ("head", "canvas"): [Int8(128, 64, 0, 8, 3)],
 }
-HOPPER_INT8 = Int8(128, 32, 0, 4, 3)  # wider ones spill there
+HOPPER_INT8 = Int8(64, 32, 0, 4, 3)  # more tokens spill there
 # Twice the rows for each warp, which takes a quarter fewer instructions. Only these formats leave the registers for it.
 TALL_INT8, TALL_FORMATS = Int8(128, 64, 0, 4, 3), ("q5_0", "q8_0", "q6_k")
 
@@ -65,7 +65,7 @@ def candidates(card: Card, key: Key) -> list[Tile | int]:
     tiles = [tile._replace(k=tile.k << (format == "fp8")) for tile in MATMULS.get((family, size), [])]
     int8 = INT8_MATMULS.get((family, size), []) if format in INT8_FORMATS else []
     if int8 and size != "token" and card.hopper:
-        int8 = [HOPPER_INT8]
+        int8 = [HOPPER_INT8._replace(n=128) if family == "head" else HOPPER_INT8]
     elif int8 and size != "token" and family != "experts" and format in TALL_FORMATS:
         int8 = [*int8, TALL_INT8]
     return [*tiles, *int8]

@@ -103,6 +103,8 @@ def size_of(rows: int) -> str:
 
 
 def table_for(card: Card, item_bytes: int) -> dict[Key, Tile]:
+    if card.device.type == "cpu":  # the interpreter's time goes by the number of programs, so narrow tiles cost it dear
+        return {key: tile for key, tile in SMALL.items() if key[2] != "token"}
     return HOPPER if card.hopper and item_bytes <= 2 else SMALL
 
 
