@@ -23,7 +23,8 @@ PASSES = {
     89: "q4_k_m narrow:fp8:256 experts_gated:fp8:256",
     90: "fp8 widen:q4_k:256 narrow:q6_k:4 gated:bf16:256 experts_gated:q8_0:256 experts_gated:q5_k:256 head:q6_k:256 "
     "experts_down:q4_0:256 experts_down:nvfp4:256",
-    120: "experts_gated:fp8:4 attend_512:causal:256 gated:bf16:256 widen:q4_k:256 experts_gated:nvfp4:256 gated:affine8:256 gated:q5_k:256",
+    120: "experts_gated:fp8:4 attend_512:causal:256 gated:bf16:256 widen:q4_k:256 "
+    "experts_gated:nvfp4:256 gated:affine8:256 gated:q5_k:256",
 }
 # The kernels whose registers and layouts depend most on the compiler.
 HOT = "widen:q4_k:256 experts_down:q5_0:256 narrow:fp8:256 narrow:q8_0:4 attend_256::256 attend_512::256"
