@@ -126,6 +126,15 @@ def test_it_goes_on_from_an_interruption_and_past_a_crash(tune, load, monkeypatc
     assert "widen" in tune("--again")[1]
 
 
+def test_ctrl_c_while_timing_blames_no_candidate(tune, monkeypatch, tmp_path):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(timers.Timer, "compare", interrupted)
+    assert tune(count=1)[0] == 130
+    assert json.loads(next(tmp_path.glob("sfumato/*")).read_text())["started"] == []
+
+
 def test_it_stops_in_time_and_says_so(tune, monkeypatch):
     monkeypatch.setattr("sfumato.cli.commands.tune._SECONDS", 0)
     first, second = (tune(count=5)[1] for _ in range(2))

@@ -168,6 +168,7 @@ class Tuner:
                 message = f"{_trial(key, choice)} crashed; tune again to go on without it: {failure}"
                 raise SfumatoError(message) from failure
         self.tuning.started.pop()
+        self.tuning.save()
 
     def _still_works(self) -> bool:
         with suppress(RuntimeError):
