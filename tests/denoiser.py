@@ -29,6 +29,7 @@ def scripted_llm(script, canvas=32, context=4096, slots=4, delay=0.0, graphs=Fal
     `script` is the reply, or a function from the prompt to the reply. Both are text in which markers are spelled out,
     as in `<|tool_call>call:f{a:<|"|>b<|"|>}<tool_call|><|tool_response>`. The reply counts from its first position, so
     it must repeat any pins. Where a rule refuses a token, the others tie. Each pass takes `delay` seconds.
+    It may be a function of the tokens that the reply has so far.
     With `short`, it takes shorter canvases as the fast back ends do.
     """
     kinds = {"sliding": gemma_attention(1, 1, 2, 1e4, window=128), "full": gemma_attention(1, 1, 2, 1e6)}
@@ -48,7 +49,8 @@ class Script(DiffusionGemma):
 
     def __init__(self, config, tokenizer, answer, delay):
         super().__init__(config, Ops(torch.device("cpu"), torch.float32, config.eps))
-        self.tokenizer, self.answer, self.delay, self.replies = tokenizer, answer, delay, {}
+        self.tokenizer, self.answer, self.replies = tokenizer, answer, {}
+        self.delay = delay if callable(delay) else lambda _: delay
         self.set_weight("embedding", torch.zeros(VOCAB, 2))
         self.ops.logits = lambda hidden, *_: _SURE * (hidden[:, :1] == torch.arange(VOCAB)) + 0 * hidden[:, :1]
 
@@ -62,7 +64,7 @@ class Script(DiffusionGemma):
         runner.prepare = note
 
     def prefill(self, ids, starts, kv):
-        time.sleep(self.delay)
+        time.sleep(self.delay(0))
 
     def denoise(self, ids, expected, starts, kv):
         return self._rows([(table.ids, len(table.ids)) for table in self.tables], ids.shape[1])
@@ -72,7 +74,7 @@ class Script(DiffusionGemma):
         return self._rows([(table.ids + new[:1], len(table.ids) + 1) for table, new in pairs], ids.shape[1])
 
     def _rows(self, requests, count):
-        time.sleep(self.delay)
+        time.sleep(self.delay(max(position - _reply_start(known) for known, position in requests)))
         tokens = []
         for known, position in requests:
             prompt = known[: _reply_start(known)]

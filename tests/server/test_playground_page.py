@@ -305,7 +305,8 @@ def test_a_verdict_does_not_outlive_its_schema(serve, visit):
 
 @pytest.mark.parametrize("name", TABS)
 def test_stop_and_escape_halt_a_run_and_a_replay(serve, visit, name):
-    server = serve('"' + "1" * 3000, delay=0.01)
+    # The reply must outlast the slowest browser.
+    server = serve('"' + "1" * 3000, delay=lambda written: 0.01 if written < 200 else 0.5)
     tab = visit(server, name)
     tab.page.emulate_media(reduced_motion="no-preference")
     fields = {"fill": {"text": "<|hole|>"}, "schema": {"schema": '{"type": "string"}'}}.get(name, {})
