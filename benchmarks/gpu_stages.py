@@ -17,7 +17,8 @@ from sfumato.config import SamplerConfig
 from sfumato.errors import OptionError
 from sfumato.loading.memory import GIB, FreeMemory, check_fit, plan
 from sfumato.loading.memory.free import free_memory
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import ExpertCache, Ops, choose_ops
 from sfumato.ops.cases import Case, cases_for, offloading_cases, run_case
 from sfumato.quant import MIXES, recipe_named

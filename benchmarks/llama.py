@@ -1,6 +1,7 @@
 """sfumato against llama.cpp on a CPU, on the same Q4_K_M blocks. It needs `pip install llama-cpp-python`.
 
 python benchmarks/llama.py speed [--layers 30 --apart] [--experts 84]
+python benchmarks/llama.py speed --gemma4 E4B
 python benchmarks/llama.py error
 
 Mainline llama.cpp cannot denoise, but runs the same layers and head under the name gemma4. Its causal pass over 256
@@ -23,9 +24,11 @@ import torch
 from random_gguf import write_random
 
 import sfumato
+from sfumato.bench.shapes import GEMMA4
 from sfumato.bench.speed import Bench
 from sfumato.bench.synthetic import real_shape, synthetic_model
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops.cpu import CpuOps
 
 PROMPT, LONG_PROMPT = 256, 1024
@@ -94,13 +97,12 @@ class Llama:
 
 
 class Sfumato:
-    def __init__(self, layers, threads, experts):
+    def __init__(self, config, threads, experts):
         torch.set_num_threads(threads)
-        config = real_shape(layers)
         model = synthetic_model(
             config, CpuOps(torch.device("cpu"), torch.float32, config.eps, half_cache=True), "q4_k_m"
         )
-        for layer in model.layers:
+        for layer in model.layers if config.experts else ():
             layer.router.copy_(skewed(layer.router, experts))
         self.short, self.long = (Bench(model, n, n + 256, fix_routing=False) for n in (PROMPT, LONG_PROMPT))
 
@@ -114,7 +116,9 @@ class Sfumato:
         return self.long.prefill()
 
     def warm_up(self):
-        self.short.step(1)
+        self.short.causal_token(4)
+        if self.short.model.config.canvas:
+            self.short.step(1)
 
 
 engine = None  # in a worker
@@ -131,17 +135,18 @@ def ask(what):
 
 
 def speed(options, folder):
-    path = folder / "gemma4.gguf"
+    path, config = folder / "gemma4.gguf", GEMMA4[options.gemma4] if options.gemma4 else real_shape(options.layers)
 
     def change(name, weight):
         return skewed(weight, options.experts) if name.endswith("router.proj.weight") else weight
 
-    write_random(path, real_shape(options.layers), "q4_k_m", architecture="gemma4", change=change)
+    write_random(path, config, "q4_k_m", architecture="gemma4", change=change)
     makers = {
-        "sfumato": partial(Sfumato, options.layers, options.threads, options.experts),
+        "sfumato": partial(Sfumato, config, options.threads, options.experts),
         "llama.cpp": partial(Llama, path, options.threads, options.flash_attention),
     }
     workers, measures = {}, ["step", "token", *["prefill"] * (not options.apart)]
+    measures = ["token", "prefill"] if options.gemma4 else measures
     times = {what: {name: [] for name in makers} for what in measures}
     for _ in range(options.rounds):
         for batch in [measures] if options.apart else [[what] for what in measures]:
@@ -152,7 +157,9 @@ def speed(options, folder):
                     times[what][name].append(workers[name].submit(ask, what).result())
                 if options.apart:
                     workers.pop(name).shutdown()
-    print(f"{options.layers} layers, {options.experts} experts, {options.threads} threads; seconds")
+    print(
+        f"{len(config.layers)} layers, {min(options.experts, config.experts)} experts, {options.threads} threads; seconds"
+    )
     for what, sides in times.items():
         ours, theirs = map(statistics.median, sides.values())
         runs = "; ".join(f"{name} {' '.join(f'{t:.3f}' for t in side)}" for name, side in sides.items())
@@ -186,6 +193,7 @@ def error(options, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("mode", choices=["speed", "error"])
+    parser.add_argument("--gemma4", choices=GEMMA4, help="this size of Gemma 4, whole, in place of DiffusionGemma")
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--experts", type=int, default=128, help="how many the routers may choose from")
     parser.add_argument("--rounds", type=int, default=3)

@@ -29,7 +29,8 @@ def write_small_model(folder, context):
     from sfumato.bench.synthetic import synthetic_model
     from sfumato.config import SamplerConfig
     from sfumato.models import export
-    from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention, write_checkpoint
+    from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, write_checkpoint
+    from sfumato.models.gemma4 import gemma_attention
     from sfumato.ops import Ops
 
     config = DiffusionGemmaConfig(

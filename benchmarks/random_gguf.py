@@ -13,11 +13,12 @@ import tokenizers
 import torch
 
 from sfumato.bench.pools import GGUF_MIXES, random_blocks, tensor_table
+from sfumato.bench.shapes import GEMMA4
 from sfumato.bench.synthetic import real_shape, synthetic_weight
 from sfumato.checkpoint.gguf import FILE_TYPES, tokenizer_to_keys, write_gguf
-from sfumato.config import ModelConfig, SamplerConfig
+from sfumato.config import ModelConfig
 from sfumato.models import family_of, slots
-from sfumato.models.diffusion_gemma.gguf import settings_to_keys
+from sfumato.params import SamplingParams
 from sfumato.quant import Weight
 
 
@@ -32,9 +33,9 @@ def write_random(
     """`change` has the last word on each tensor."""
     owners, tensors = {name: slot for slot in slots(config) for name in slot.parts}, tensor_table(config, mix)
     vocabulary = tokenizers.Tokenizer.from_file(str(tokenizer)) if tokenizer else None
-    keys = settings_to_keys(config, SamplerConfig()) | {"general.file_type": FILE_TYPES[mix]}
+    keys = family_of(config).to_keys(config, SamplingParams()) | {"general.file_type": FILE_TYPES[mix]}
     keys |= tokenizer_to_keys(vocabulary, config.vocab, frozenset({1, 106, 50}))
-    if architecture == "gemma4":
+    if architecture == "gemma4" and config.canvas:
         tensors = {name: stored for name, stored in tensors.items() if not re.search("conditioning|encoder", name)}
         keys = {key.replace("diffusion-gemma.", "gemma4."): value for key, value in keys.items() if "causal" not in key}
         keys["general.architecture"] = "gemma4"
@@ -55,8 +56,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(1, 31), default=30, metavar="N", help="the last N")
     parser.add_argument("--tokenizer", type=Path, metavar="tokenizer.json")
     parser.add_argument("--architecture", choices=["diffusion-gemma", "gemma4"], default="diffusion-gemma")
+    parser.add_argument("--gemma4", choices=GEMMA4, help="this size of Gemma 4, whole, in place of DiffusionGemma")
     options = parser.parse_args()
-    write_random(options.out, real_shape(options.layers), options.mix, options.tokenizer, options.architecture)
+    config = GEMMA4[options.gemma4] if options.gemma4 else real_shape(options.layers)
+    write_random(options.out, config, options.mix, options.tokenizer, options.architecture)
     print(f"{options.out}: {options.out.stat().st_size:,} bytes")
 
 

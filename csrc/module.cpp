@@ -206,14 +206,15 @@ void norm(const Machine& machine, const Array& x, const Array& gain, float eps, 
 
 // `gain` is the branch's; `gains` and `normed` are the readers'.
 void add_and_norm(const Machine& machine, const Array& x, const Array& branch, const Optional& gain,
-                  const Arrays& gains, float eps, const Array& out, const Arrays& normed) {
+                  const Optional& scalar, const Arrays& gains, float eps, const Array& out, const Arrays& normed) {
     require(gains.size() == normed.size(), "each gain needs one output");
     const Stream stream = stream_of(x, eps);
     std::vector<Reader> readers;
     for (std::size_t i = 0; i < gains.size(); ++i)
         readers.push_back({gain_of(stream, gains[i]), like(stream, normed[i], "normed")});
     const Branch added{like(stream, branch, "branch"), 1, vector_or_null(gain, "a gain", stream.width)};
-    sfumato::add_and_norm(machine, stream, added, readers, like(stream, out, "out"));
+    const float factor = scalar ? *view<float>(*scalar, "scalar", {1}) : 1;
+    sfumato::add_and_norm(machine, stream, added, factor, readers, like(stream, out, "out"));
 }
 
 void merge_and_norm(const Machine& machine, const Array& x, const Array& dense, const Array& sparse,
@@ -236,7 +237,8 @@ void store(const Machine& machine, const Array& projected, const Array& cos, con
     const Pages pages = pages_of(cache, window, rows);
     const Size size = pages.head_size, all = extent(projected, 1) / size;
     require(size % 2 == 0, "the head size must be even");
-    require(all == count + pages.kv_heads || all == count + 2 * pages.kv_heads, "projected does not fit the heads");
+    require(all == count || all == count + pages.kv_heads || all == count + 2 * pages.kv_heads,
+            "projected does not fit the heads");
     const Heads heads{count, all,
                       vector_or_null(query_gain, "query_gain", size), vector_or_null(key_gain, "key_gain", size),
                       vector_or_null(bias, "bias", all * size),

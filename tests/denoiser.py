@@ -12,7 +12,8 @@ from tiny import MARKERS, VOCAB, tiny_tokenizer
 from sfumato import text
 from sfumato.llm import LLM
 from sfumato.models import DiffusionGemma
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import Ops
 from sfumato.params import SamplingParams
 from sfumato.runners.model_runner import ModelRunner

@@ -192,6 +192,7 @@ void store(const Machine& machine, const float* projected, Size tokens, const He
         };
         for (Size head = 0; head < heads.count; ++head)
             read_and_rotate(head, heads.query_gain, heads.scale, queries + (row * heads.count + head) * size);
+        if (heads.projected == heads.count) return;
         const Buffer<float> vector(size);
         for (Size head = 0; head < pages.kv_heads; ++head) {
             const auto keep = [&](Byte* store) {

@@ -22,7 +22,7 @@ void norm(const Machine& machine, const Stream& stream, const Reader& reader) {
     });
 }
 
-void add_and_norm(const Machine& machine, const Stream& stream, const Branch& branch,
+void add_and_norm(const Machine& machine, const Stream& stream, const Branch& branch, float scalar,
                   const std::vector<Reader>& readers, float* out) {
     const Kernels& kernels = machine.kernels;
     const Size width = stream.width;
@@ -30,6 +30,8 @@ void add_and_norm(const Machine& machine, const Stream& stream, const Branch& br
         float* x = out + row * width;
         norm_branch(kernels, stream, branch, row, x);
         kernels.add(stream.x + row * width, 1, width, x);
+        if (scalar != 1)
+            for (Size i = 0; i < width; ++i) x[i] *= scalar;
         for (const Reader& reader : readers) kernels.norm(x, reader.gain, stream.eps, width, reader.out + row * width);
     });
 }

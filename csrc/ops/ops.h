@@ -48,7 +48,7 @@ struct Reader {
 };
 
 void norm(const Machine& machine, const Stream& stream, const Reader& reader);
-void add_and_norm(const Machine& machine, const Stream& stream, const Branch& branch,
+void add_and_norm(const Machine& machine, const Stream& stream, const Branch& branch, float scalar,
                   const std::vector<Reader>& readers, float* out);
 void merge_and_norm(const Machine& machine, const Stream& stream, const Branch& dense, const Branch& sparse,
                     const float* gain, float scalar, const Reader& reader, float* out);
@@ -79,7 +79,7 @@ struct Pages {
 
 struct Heads {
     Size count;
-    Size projected;  // heads in a row of the projection
+    Size projected;  // heads in a row of the projection. If that is `count`, nothing is stored
     const float *query_gain, *key_gain, *bias;  // each may be null
     const float *cos, *sin;  // [rows, head_size / 2]
     bool value_norm;

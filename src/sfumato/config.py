@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from sfumato.errors import OptionError
 
@@ -30,11 +30,14 @@ class AttentionConfig:
     qk_norm: bool = False  # an RMSNorm with a gain over each query and key head, before RoPE
     value_norm: bool = False  # one without a gain over each value head
     keys_as_values: bool = False  # there is no value projection: the key's is used again
+    shares_kv: bool = False  # it makes only queries, and reads the cache of the last layer of its kind that has one
 
     @property
     def widths(self) -> tuple[int, ...]:
         """Rows of the query, key and value projections."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        if self.shares_kv:
+            return (queries,)
         return (queries, keys) if self.keys_as_values else (queries, keys, keys)
 
 
@@ -54,9 +57,26 @@ class ModelConfig(ABC):
     eps: float = 1e-6
     activation: Activation = "silu"
 
+    sandwich_norms: ClassVar[bool] = False  # a branch is normed on its way out too, and a layer ends with a scalar
+
     @property
     @abstractmethod
     def layers(self) -> tuple[AttentionConfig, ...]: ...
+
+    @property
+    def attention_kinds(self) -> tuple[AttentionConfig, ...]:
+        """Every shape that the attention ops meet."""
+        return tuple(dict.fromkeys(self.layers))
+
+    @property
+    def mlp_widths(self) -> tuple[int, ...]:
+        """One for each layer."""
+        return (self.mlp_width,) * len(self.layers)
+
+    @property
+    def two_way_rows(self) -> int:
+        """The most rows that attend to each other in both directions."""
+        return self.canvas
 
     @property
     def window(self) -> int | None:

@@ -23,7 +23,7 @@ from sfumato.engine import Engine, EngineLoop, InputProcessor, Prompt
 from sfumato.errors import CheckpointError, FallbackWarning, OptionError, PromptError, SfumatoError
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import Plan
-from sfumato.models import adapt, load_model
+from sfumato.models import adapt, family_of, load_model
 from sfumato.outputs import Event, Finished, Reply
 from sfumato.params import (
     OPTIONS,
@@ -51,11 +51,11 @@ def load(
     quantize: str | None = None,
     *,
     allow_other_base: bool = False,
+    drafter: str | os.PathLike[str] | None = None,
 ) -> "LLM":
     """Load a folder, a GGUF file, a repository or `mini`, on the fastest back end that works. See docs/api.md."""
-    return load_with(
-        Loader(model, device, dtype, backend, context, threads, quantize, adapter, allow_other_base=allow_other_base)
-    )
+    options = model, device, dtype, backend, context, threads, quantize, adapter
+    return load_with(Loader(*options, allow_other_base=allow_other_base, drafter=drafter))
 
 
 def load_with(
@@ -77,8 +77,9 @@ def load_with(
     model = load_model(checkpoint, ops, loader.recipe, plan.expert_cache(ops), progress)
     if loader.adapter:
         adapt(model, loader.adapter)
-    runner = ModelRunner(model, plan.context, slots=loader.slots)
-    return LLM(runner, chat_format, checkpoint.defaults, checkpoint.stop_ids)
+    drafter = loader.drafter.load(model, loader.footprint(checkpoint)) if loader.drafter else None
+    runner = ModelRunner(model, plan.context, slots=loader.slots, drafter=drafter)
+    return LLM(runner, chat_format, checkpoint.defaults, checkpoint.stop_ids, loader.looks_up)
 
 
 def _chat_format_of(checkpoint: Checkpoint) -> text.ChatFormat | None:
@@ -86,9 +87,9 @@ def _chat_format_of(checkpoint: Checkpoint) -> text.ChatFormat | None:
         message = f"{checkpoint.path} has no tokenizer: prompts and replies are token ids only"
         warnings.warn(message, FallbackWarning, stacklevel=4)
         return None
-    template = checkpoint.chat_template()
+    template, dialect = checkpoint.chat_template(), family_of(checkpoint.config).chat_dialect(checkpoint.config)
     try:
-        return text.chat_format_for(text.Tokenizer(backend), template)
+        return text.chat_format_for(text.Tokenizer(backend), template, dialect)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.path}: {error}") from None
 
@@ -105,8 +106,9 @@ class LLM:
         chat_format: text.ChatFormat | None,
         defaults: SamplingParams,
         stop_ids: frozenset[int],
+        lookup: bool = False,
     ) -> None:
-        self.processor = InputProcessor(runner, chat_format, defaults, stop_ids)
+        self.processor = InputProcessor(runner, chat_format, defaults, stop_ids, lookup)
         self.engine = Engine(runner, self.processor.stop_ids)
         self.loop = EngineLoop(self.engine)
 
@@ -117,7 +119,10 @@ class LLM:
     @property
     def fallbacks(self) -> list[str]:
         """The ops whose kernel was replaced by its reference op."""
-        return list(self.engine.runner.model.ops.fallbacks)
+        runner = self.engine.runner
+        return [
+            *dict.fromkeys(runner.model.ops.fallbacks + (runner.drafter.model.ops.fallbacks if runner.drafter else []))
+        ]
 
     @property
     def context(self) -> int:

@@ -60,6 +60,8 @@ class Reply:
     notes: list[str] = field(default_factory=list)  # a sentence for each fallback
     parsed: Any = None  # with a schema and "stop": the instance of the class, or the JSON value
     mode: str = ""  # the one that wrote it, which is never "auto"
+    drafted_tokens: int = 0  # guesses that a causal pass checked, from any drafter
+    accepted_tokens: int = 0  # those of them that held
 
 
 @dataclass(frozen=True)

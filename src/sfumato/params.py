@@ -73,6 +73,9 @@ class SamplingParams:
     mode: Mode | None = _option("request", f"{_MODES}. Default: auto.", _such(_MODES, get_args(Mode).__contains__))
     lookup: bool | None = _option("request", "In causal mode, draft from text that repeats. Default: on.", check_flag)
     logprobs: int | None = _option("request", "Alternatives to report for each token.", _integer(0, MAX_ALTERNATIVES))
+    suppress_tokens: Sequence[int] | None = _option(
+        "request", "Ids that the causal and verified modes never choose.", _such("a list of token ids", _are_ids)
+    )
     cache_salt: str | None = _option("request", "Share cached prompts only with requests of this salt.", _check_salt)
     progress: Progress | None = _option(
         "request", "Told how much of the prompt is encoded.", _such("a function of (done, total)", callable)
@@ -121,7 +124,7 @@ class SamplingParams:
         for name, value in self.given().items():
             if check := OPTIONS[name].metadata["check"]:
                 check(name, value)
-        for name in ("stop", "stop_token_ids"):
+        for name in ("stop", "stop_token_ids", "suppress_tokens"):
             if not isinstance(value := getattr(self, name), str | None):
                 object.__setattr__(self, name, tuple(value))  # the caller's list may change
         if len(constraints := [name for name in self.given() if name in ("schema", "regex", "choices")]) > 1:
@@ -169,6 +172,7 @@ class _Tuning(TypedDict, total=False):
     cache_salt: str | None
     progress: Progress | None
     lookup: bool | None
+    suppress_tokens: Sequence[int] | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

@@ -10,7 +10,8 @@ from llamas import named_model
 
 from sfumato.bench import speed, synthetic
 from sfumato.cli.app import execute
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import Ops
 from sfumato.ops.cpu.ops import CpuOps
 

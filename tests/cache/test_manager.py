@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sfumato.cache import PAGE, CacheManager, KVStorage, cache_bytes, pool_sizes
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 
 WINDOW, CONTEXT, CHUNK = 100, 1000, 128
 CONFIG = DiffusionGemmaConfig(

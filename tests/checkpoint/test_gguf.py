@@ -28,8 +28,10 @@ from sfumato.checkpoint.gguf import tokenizer_to_keys
 from sfumato.checkpoint.gguf.vocabulary import tokenizer_from_keys
 from sfumato.config import SamplerConfig
 from sfumato.models import check_tensors, open_checkpoint
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
-from sfumato.models.diffusion_gemma.gguf import rope_divisors, settings_to_keys, with_rope_divisors
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.diffusion_gemma.gguf import settings_to_keys
+from sfumato.models.gemma4 import gemma_attention
+from sfumato.models.gemma4.gguf import rope_divisors, with_rope_divisors
 from sfumato.quant import MIXES, format_in_mix, format_of
 
 PROMPT, CANVAS = list(range(100, 500, 11)), list(range(7, 500, 64))

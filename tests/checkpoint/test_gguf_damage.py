@@ -134,7 +134,7 @@ def test_every_other_type_is_refused_by_its_name(path, sound):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "gemma4"}, "architecture is 'gemma4'"),
+        ({"general.architecture": "gemma2"}, "architecture is 'gemma2'"),
         ({"general.architecture": "clip"}, "mmproj"),
         ({"general.type": "adapter"}, "'adapter'"),
         ({".block_count": None}, "block_count is missing"),
@@ -185,7 +185,7 @@ def test_another_architecture_is_named_before_its_types(path, oracle):
     writer = set_keys(writer_for(path, oracle), {"general.architecture": "gemma3"})
     refused(
         finish(writer, {"a": (np.zeros((1, 17), np.uint8), Type.MXFP4)}),
-        "'gemma3'; sfumato runs 'diffusion-gemma', 'llama'",
+        "'gemma3'; sfumato runs 'diffusion-gemma', 'gemma4', 'llama'",
     )
 
 

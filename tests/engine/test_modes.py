@@ -10,7 +10,6 @@ from tiny import tiny_checkpoint, tiny_model
 
 import sfumato
 from sfumato.config import SamplerConfig
-from sfumato.decoding import DECODERS
 from sfumato.decoding.drafters.canvas import CanvasDrafter
 from sfumato.decoding.speculative import SpeculativeDecoder
 
@@ -44,7 +43,7 @@ def their_logits(oracle, ids):
     return torch.tanh(oracle.lm_head(hidden) / 30) * 30
 
 
-def drafting(monkeypatch, guess):
+def drafting(llm, monkeypatch, guess):
     """Random weights never draft well. This has a real draft made, and then swaps in `guess(position)`."""
 
     class Guessing(CanvasDrafter):
@@ -52,7 +51,7 @@ def drafting(monkeypatch, guess):
             yield from super().propose()
             return guess(len(self.state.completion.ids))
 
-    monkeypatch.setitem(DECODERS, "verified", SpeculativeDecoder(Guessing))
+    monkeypatch.setitem(llm.processor.decoders, "verified", SpeculativeDecoder(Guessing))
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -68,7 +67,7 @@ def test_greedy_verified_is_causal_is_transformers_far_past_the_window(tiny, ora
 
     assert llm.generate(PROMPT, mode="verified", **options).token_ids == ids
     spoiled = [token + (position % 11 == 4) for position, token in enumerate(ids)]
-    drafting(monkeypatch, lambda position: spoiled[position : position + 8])
+    drafting(llm, monkeypatch, lambda position: spoiled[position : position + 8])
     verified = llm.generate(PROMPT, mode="verified", steps=1, **options)
     assert verified.token_ids == ids and verified.forward_passes < 70
 
@@ -90,7 +89,7 @@ def test_a_seed_samples_the_same_tokens_in_both_modes(llm, monkeypatch, extra):
     ids = llm.generate(PROMPT, mode="causal", **options).token_ids
     assert (ids == plain) == (not extra)
     assert ids != llm.generate(PROMPT, mode="causal", **options | {"seed": 4}).token_ids
-    drafting(monkeypatch, lambda position: [*ids[position : position + 3], 7, 7])
+    drafting(llm, monkeypatch, lambda position: [*ids[position : position + 3], 7, 7])
     assert llm.generate(PROMPT, mode="verified", **options).token_ids == ids
 
 
@@ -104,7 +103,7 @@ def test_verified_samples_follow_the_causal_distribution(llm, oracle, monkeypatc
     cells = [cell for cell, p in odds.items() if p * runs >= 8]
     assert len(cells) >= 5
 
-    drafting(monkeypatch, lambda position: [likely])  # a draft that a wrong rule would favour
+    drafting(llm, monkeypatch, lambda position: [likely])  # a draft that a wrong rule would favour
     options = {"mode": "verified", "steps": 1, "max_tokens": 2, "temperature": temperature}
     pairs = (llm.generate(PROMPT, seed=seed, **options).token_ids for seed in range(runs))
     seen = Counter((one, two if one == likely else None) for one, two in pairs)

@@ -211,7 +211,7 @@ def test_an_adapter_gives_pefts_logits_on_a_folder_and_on_permuted_gguf_rows(sav
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mixtral"}, "'mixtral'; sfumato runs 'diffusion_gemma', 'llama', 'qwen2' and 'qwen3'"),
+        ({"model_type": "mixtral"}, "'mixtral'; sfumato runs 'diffusion_gemma', 'gemma4', .*'qwen3'"),
         ({"architectures": ["Qwen3Model"]}, "'Qwen3Model'; .* runs 'Qwen3ForCausalLM'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
@@ -236,7 +236,7 @@ def test_a_setting_that_is_wrong_or_not_implemented_is_named(saved, changes, cau
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"general.architecture": "qwen3moe"}, "'qwen3moe'; sfumato runs 'diffusion-gemma', 'llama', 'qwen2' and"),
+        ({"general.architecture": "qwen3moe"}, "'qwen3moe'; sfumato runs 'diffusion-gemma', 'gemma4', 'llama'"),
         ({"llama.expert_count": 8}, "llama.expert_count = 8 is not supported"),
         ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
         ({"llama.rope.scaling.factor": 2.0}, "rope_freqs.weight together with linear"),

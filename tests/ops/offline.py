@@ -23,6 +23,7 @@ from sass import clobbered_operands, inner_loop
 from shapes import llama
 from triton.backends.compiler import GPUTarget
 
+from sfumato.bench.shapes import GEMMA4, assistant_for, dflash_for
 from sfumato.bench.synthetic import real_shape
 from sfumato.cache import PagedKVView
 from sfumato.config import SamplerConfig
@@ -156,6 +157,24 @@ def run_dense(ops, name, format):
     model.logits(hidden[:1])
 
 
+def run_gemma(ops, size, format):
+    """A prompt, a token and a draft, with each drafter."""
+    config, recipe = GEMMA4[size], recipe_named(None if format == "bfloat16" else format)
+
+    def built(config):
+        return build(config, ops, lambda slot: meta_weight(slot.shape, recipe.get(slot.role)), recipe)
+
+    model, ids = built(config), torch.empty(1, 1, device=META, dtype=torch.int64)
+    for drafter in map(built, (assistant_for(config), dflash_for(config))):
+        drafter.bind(model)
+        runner = ModelRunner(model, 8192, 4096, drafter=drafter)
+        runner.prefill(table := runner.cache.open(), [0] * 1024)
+        for rows in (1, 4):
+            hidden = runner.forward([table], [[0] * rows])[0]
+        hidden.logits(0, 4)
+        runner.drafter._pass(ids[0], hidden.rows[:1], *runner.prepare([table], 16))
+
+
 def dump(*arguments):
     tool = triton.knobs.nvidia.cuobjdump.path
     beside = {"PATH": os.path.dirname(tool)}  # it calls nvdisasm
@@ -203,7 +222,8 @@ if __name__ == "__main__":
             ops.card.tuned, every = new_roads(ops.card, {"dense": [*FORMATS]}), name == "candidates"
             continue
         ops.card.asked.clear()
-        (run := partial(run_dense if first in DENSE else run_job if rest else run_passes, ops, first, *rest))()
+        kind = run_dense if first in DENSE else run_gemma if first in GEMMA4 else run_job if rest else run_passes
+        (run := partial(kind, ops, first, *rest))()
         for key in list(ops.card.asked) * every:
             for choice in candidates(ops.card, key):
                 ops.card.tuned[key] = choice

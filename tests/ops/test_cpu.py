@@ -7,7 +7,8 @@ import torch
 from ops.shapes import llama
 
 from sfumato.errors import FallbackWarning
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import Heads, Ops, Pages, Reader, Routes
 from sfumato.ops.cases import cases_for, run_case
 from sfumato.ops.cpu import CpuOps, Interleaved

@@ -85,7 +85,7 @@ MISTAKES = {
     "page -1 is out": lambda ops: ops.attend(X.view(2, 4, 8), pages(table=(-1, 1)), True, WEIGHT),
     "does not fit in its page table": lambda ops: ops.store(X, HEADS, pages(length=7)),
     "keys must be contiguous": lambda ops: ops.store(X, HEADS, pages(keys=torch.zeros(2, 4, 1, 16)[..., ::2])),
-    "does not fit the heads": lambda ops: ops.store(X[:, :16], HEADS, pages()),
+    "does not fit the heads": lambda ops: ops.store(X[:, :8], HEADS, pages()),
     "temperature must": lambda ops: ops.predict(X, WEIGHT, 30, torch.ones(1), torch.ones(2)),
     "probabilities must": lambda ops: ops.expect(X, WEIGHT),
 }

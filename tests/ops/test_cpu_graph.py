@@ -5,7 +5,8 @@ import torch
 from ops.shapes import llama
 
 from sfumato.bench.synthetic import synthetic_model
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import Reader
 from sfumato.ops.cpu import CpuOps
 from sfumato.quant import Adapted, recipe_named

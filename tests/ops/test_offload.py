@@ -14,7 +14,8 @@ from sfumato.bench.synthetic import synthetic_weight
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import FreeMemory, planning
 from sfumato.models import build
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.ops import ExpertCache, Ops, Routes, offloaded
 from sfumato.ops.offloaded import HostMemory, Offloaded, tensors_of
 from sfumato.quant import Mixed, pack, unpack

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from ops.shapes import AWKWARD, DENSE, TINY, llama
+from ops.shapes import AWKWARD, DENSE, DFLASH, E2B, TINY, llama
 
 from sfumato.ops import has_half_cache
 from sfumato.ops.cases import cases_for, run_case
@@ -18,11 +18,11 @@ def problems(ops, config, quantize, **sizes):
     return [f"{case.op} {case.label}: {problem}" for case in cases if (problem := run_case(case, ops).problem)]
 
 
-@pytest.mark.parametrize("config", [TINY, AWKWARD], ids=["tiny", "awkward"])
+@pytest.mark.parametrize("config", [TINY, AWKWARD, E2B, DFLASH], ids=["tiny", "awkward", "e2b", "dflash"])
 @pytest.mark.parametrize("quantize", [None, "q4_0", "q8_0"])
 def test_cpu(config, quantize):
     ops = CpuOps(torch.device("cpu"), torch.float32, config.eps)
-    assert problems(ops, config, quantize, rows=[1, config.canvas, 70], requests=2) == []
+    assert problems(ops, config, quantize, rows=[1, config.lookahead, 70], requests=2) == []
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,14 @@ def test_cpu_on_dense_models(name, quantize):
 )
 def test_triton_on_dense_models(triton_ops, config, dtype, quantize):
     assert problems(triton_ops(getattr(torch, dtype)), config, quantize, rows=[5], requests=2) == []
+
+
+@pytest.mark.parametrize("config", [E2B, DFLASH], ids=["e2b", "dflash"])
+def test_triton_on_what_gemma_4_and_dflash_add(triton_ops, config):
+    ops = triton_ops(torch.bfloat16)
+    cases = cases_for(config, recipe_named("fp8"), ops.device, ops.dtype, rows=[5], requests=2)
+    new = [case for case in cases if case.op in ("store", "add_and_norm")]
+    assert len(new) >= 6 and [case.label for case in new if run_case(case, ops).problem] == []
 
 
 def test_a_dense_model_is_checked_on_the_ops_that_it_uses():

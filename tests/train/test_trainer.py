@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from sfumato.errors import CheckpointError, FallbackWarning
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.train.batch import Example, Objective, collate
 from sfumato.train.feed import feed
 from sfumato.train.initial import new_model

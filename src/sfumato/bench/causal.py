@@ -62,7 +62,7 @@ def _parts(runner: ModelRunner, prompt: list[int]) -> dict[str, float]:
     runner.synchronize()
     with runner.on_device(), timed_by_part(model.ops, runner.synchronize) as seconds:
         start = time.perf_counter()
-        model.logits(model.encode(token, metadata.lengths, kv))
+        model.logits(model.encode(token, metadata.lengths, kv, *model.look_up(token.cpu())))
         runner.synchronize()
         return seconds | {"the rest": time.perf_counter() - start - sum(seconds.values())}
 

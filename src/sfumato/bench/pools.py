@@ -22,8 +22,8 @@ _POOL = 4096
 
 
 def tensor_table(config: ModelConfig, mix: str) -> dict[str, Stored]:
-    """As in a GGUF file. The layers stand for the released model's last ones, and have those layers' types."""
-    whole = DiffusionGemmaConfig()
+    """As in a GGUF file. Layers with experts stand for the released model's last ones, and have their types."""
+    whole = DiffusionGemmaConfig() if config.experts else config
     skipped = len(whole.layers) - len(config.layers)
     table = {}
     for slot in slots(config):

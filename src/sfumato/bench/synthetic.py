@@ -18,12 +18,13 @@ from sfumato.checkpoint import Stored
 from sfumato.config import ModelConfig
 from sfumato.loading.memory import Footprint
 from sfumato.models import Model, Slot, build
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, GemmaLayer
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import MoeLayer
 from sfumato.ops import ExpertCache, Ops, Routes
 from sfumato.ops.random import random_embedding, random_matrix, skewed_routes
 from sfumato.quant import Recipe, Weight, concatenate, format_of
 
-REAL_EXPERTS_HIT = 84
+REAL_EXPERTS_HIT, _REAL_CANVAS = 84, DiffusionGemmaConfig.canvas
 
 
 def real_shape(layers: int = 30) -> ModelConfig:
@@ -61,20 +62,27 @@ def synthetic_weight(
 ) -> Weight:
     generator = torch.Generator(device).manual_seed(zlib.crc32(slot.name.encode()))
     if slot.role == "embedding":
-        return random_embedding(config.vocab, config.hidden, recipe.get(slot.role), dtype, generator)
+        return random_embedding(config.vocab, slot.shape[1], recipe.get(slot.role), dtype, generator)
     if len(slot.shape) > 1:
-        return random_matrix(slot.shape, recipe.get(slot.role), dtype, generator)
+        return random_matrix(slot.shape, recipe.get(slot.packed_as or slot.role), dtype, generator)
     # The layers together add about as much to the stream as the input token put there, so the model predicts that
     # token and its look-alikes, with a logit of about 25.
     branch = (2 * len(config.layers)) ** -0.5
     sizes = {"attention_out": branch, "merged_out": branch, "query_gain": 0.3, "key_gain": 0.3, "conditioning_in": 0.5}
+    sizes |= {} if config.experts else {"mlp_out": branch, "per_layer_out": branch}
     size = (sizes | {"final_gain": 36 / config.hidden**0.5}).get(slot.name.rpartition(".")[2], 1.0)
     spread = 0.0 if slot.name.endswith("scalar") else 0.2
     return (size * (1 + spread * (torch.rand(slot.shape, generator=generator, device=device) - 0.5))).to(dtype)
 
 
 def fixed_routes(config: ModelConfig, layer: int, rows: int, hit: int, device: torch.device) -> Routes:
-    """A pass longer than a canvas reaches every expert. A short canvas is routed as the start of a whole one."""
+    """A pass longer than a canvas reaches every expert. A short canvas is routed as the start of a whole one.
+
+    Without a canvas, a draft's rows share experts as the rows of one do, or with all experts `hit` as few as can be.
+    """
+    if not config.canvas and rows <= config.lookahead and hit < config.experts:
+        whole = fixed_routes(replace(config, canvas=_REAL_CANVAS), layer, _REAL_CANVAS, hit, device)
+        return Routes(whole.experts[-rows:], whole.weights[-rows:])
     if rows in config.short_canvases:
         whole = fixed_routes(config, layer, config.canvas, hit, device)
         return Routes(whole.experts[:rows], whole.weights[:rows])
@@ -87,7 +95,7 @@ class FixedRouting:
 
     def __init__(self, model: Model, hit: int = REAL_EXPERTS_HIT) -> None:
         self.config, self.hit, self.real = model.config, hit, model.ops.route
-        self.layers = {id(layer.router): n for n, layer in enumerate(model.layers) if isinstance(layer, GemmaLayer)}
+        self.layers = {id(layer.router): n for n, layer in enumerate(model.layers) if isinstance(layer, MoeLayer)}
         self.routes: dict[tuple[int, int, int], Routes] = {}
         model.ops.route = self  # type: ignore[method-assign]
 

@@ -4,6 +4,7 @@ Attention finds its way through block tables and lengths held in tensors: the co
 without a copy and without changing any shape.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from sfumato.cache.manager import BlockTable, pool_sizes
 from sfumato.cache.pool import PAGE, pages_for
 from sfumato.cache.view import PagedKVView
-from sfumato.config import ModelConfig
+from sfumato.config import AttentionConfig, ModelConfig
 from sfumato.ops import Pages
 
 
@@ -33,17 +34,30 @@ class KVStorage:
         device: torch.device,
         dtype: torch.dtype,
         heads_first: bool = False,
+        draft_layers: Sequence[AttentionConfig] = (),
     ) -> None:
-        """`heads_first` changes how a page lies in memory, and not its shape."""
+        """`heads_first` changes how a page lies in memory, and not its shape.
+
+        A drafter's layers use the global pool's pages, whatever their window. So they are shared, copied and rolled
+        back with the model's.
+        """
         self.device, self._max_pages = device, pages_for(context + config.lookahead)
-        self.layers = []
-        for layer in config.layers:
+        self._pools: tuple[list[Tensor], list[Tensor]] = [], []  # the layers of each
+        self.layers: list[Tensor] = []
+
+        def allocate(layer: AttentionConfig, sliding: bool) -> tuple[Tensor, Tensor, int | None]:
             page = (layer.kv_heads, PAGE) if heads_first else (PAGE, layer.kv_heads)
-            pages = _zeros((2, sizes[bool(layer.window)], *page, layer.head_size), device, dtype)
-            self.layers.append(pages.transpose(2, 3) if heads_first else pages)
-        self._parts = [
-            (pages[0], pages[1], layer.window) for pages, layer in zip(self.layers, config.layers, strict=True)
-        ]
+            pages = _zeros((2, sizes[sliding], *page, layer.head_size), device, dtype)
+            self.layers.append(pages := pages.transpose(2, 3) if heads_first else pages)
+            self._pools[sliding].append(pages)
+            return pages[0], pages[1], layer.window
+
+        latest, self._parts = {}, []
+        for layer in config.layers:
+            if not layer.shares_kv:
+                latest[layer.window] = allocate(layer, bool(layer.window))
+            self._parts.append(latest[layer.window])
+        self._draft_parts = [allocate(layer, sliding=False) for layer in draft_layers]
 
     def metadata(self, batch: list[BlockTable]) -> AttentionMetadata:
         tables = np.zeros((2, len(batch), self._max_pages), np.int32)
@@ -63,21 +77,33 @@ class KVStorage:
             for keys, values, window in self._parts
         ]
 
+    def draft_pages(self, metadata: AttentionMetadata) -> list[Pages]:
+        return [
+            Pages(keys, values, metadata.tables[0], metadata.lengths, window)
+            for keys, values, window in self._draft_parts
+        ]
+
     def copy_page(self, sliding: bool, source: int, target: int) -> None:
-        for layer in self._pool(sliding):
+        for layer in self._pools[sliding]:
             layer[:, target] = layer[:, source]
 
     def zero_pages(self, sliding: bool, count: int) -> None:
-        for layer in self._pool(sliding):
+        for layer in self._pools[sliding]:
             layer[:, :count] = 0
 
-    def _pool(self, sliding: bool) -> list[Tensor]:
-        return [layer for layer, (*_, window) in zip(self.layers, self._parts, strict=True) if bool(window) == sliding]
 
-
-def cache_bytes(config: ModelConfig, context: int, chunk: int, dtype: torch.dtype, slots: int = 1) -> int:
+def cache_bytes(
+    config: ModelConfig,
+    context: int,
+    chunk: int,
+    dtype: torch.dtype,
+    slots: int = 1,
+    draft_layers: Sequence[AttentionConfig] = (),
+) -> int:
     sizes = pool_sizes(config, context, chunk, slots)
-    values = sum(sizes[bool(layer.window)] * layer.kv_heads * layer.head_size for layer in config.layers)
+    held = [(layer, sizes[bool(layer.window)]) for layer in config.layers if not layer.shares_kv]
+    held += [(layer, sizes[0]) for layer in draft_layers]
+    values = sum(pages * layer.kv_heads * layer.head_size for layer, pages in held)
     return 2 * PAGE * values * dtype.itemsize
 
 

@@ -22,7 +22,7 @@ from sfumato.errors import CheckpointError, OptionError
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SCALE = 2  # alpha over rank, in those that we write
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
-_VISION = re.compile(r"\.(vision_tower|embed_vision)\.")
+_VISION = re.compile(r"\.(vision_tower|embed_vision|vision_embedder|audio_tower|embed_audio)\.")
 _BASE = "sfumato_base"  # in the header of the weights, since peft warns of a setting that it does not know
 
 

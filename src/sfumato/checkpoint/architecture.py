@@ -28,10 +28,16 @@ class Architecture(ABC, Generic[Config]):
     def tensor_shapes(self, config: Config) -> Shapes:
         """Every tensor that the model needs, under a folder's names."""
 
+    def is_unused(self, config: Config, name: str) -> bool:
+        """Whether it is a tensor that some files hold, and that no implementation reads."""
+        return False
+
     # Hugging Face folders
 
     model_type: str
+    aliases: tuple[str, ...] = ()  # other values of `model_type`
     architectures: tuple[str, ...] = ()  # the classes that config.json may name; none stands for any
+    integer_tensors: frozenset[str] = frozenset()  # any other that is not of floats must be a packed weight's
 
     @abstractmethod
     def config_from_json(self, root: Json) -> Config: ...
@@ -42,6 +48,10 @@ class Architecture(ABC, Generic[Config]):
     def ignores(self, name: str) -> bool:
         """Whether a folder's tensor or module is no part of the text model. Any other must have a slot."""
         return False
+
+    def usual_name(self, name: str) -> str:
+        """transformers' name for a tensor that another program saved."""
+        return name
 
     def with_tensors(self, config: Config, names: Collection[str]) -> Config:
         """Adds what only a folder's list of tensors shows."""
@@ -57,7 +67,7 @@ class Architecture(ABC, Generic[Config]):
         return {}
 
     def config_from_keys(self, keys: Json, shapes: Shapes) -> Config:
-        """`shapes` goes by GGUF's names, and has the embedding."""
+        """`shapes` goes by GGUF's names."""
         raise NotImplementedError
 
     def defaults_from_keys(self, keys: Json) -> SamplingParams:
@@ -86,7 +96,7 @@ def named_in_json(root: Json, known: Architectures) -> Architecture[Any]:
     kind, classes = root.get("model_type"), root.get("architectures") or []
     if not isinstance(classes, list):
         raise OptionError(f"architectures must be a list, not {classes!r:.40}")
-    typed = [one for one in known if one.model_type == kind]
+    typed = [one for one in known if kind in (one.model_type, *one.aliases)]
     if not typed:
         raise OptionError(f"model_type is {kind!r:.40}; sfumato runs {_listed([one.model_type for one in known])}")
     for one in typed:

@@ -45,7 +45,7 @@ class Folder(Checkpoint):
         scheme = read_scheme(folder, ignores)
         with blamed(folder):
             entries = {name: entry for name, entry in list_tensors(folder, list_shard).items() if not ignores(name)}
-            self._sources = sort_tensors(entries, scheme, config)
+            self._sources = sort_tensors(entries, scheme, self.architecture, config)
             self.config = self.architecture.with_tensors(config, self._sources)
         self.tensors = {name: Stored(shape, pieces[0].format) for name, (pieces, shape) in self._sources.items()}
 

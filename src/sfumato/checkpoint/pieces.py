@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sfumato.checkpoint.architecture import Architecture, Config
 from sfumato.checkpoint.layouts import Layout, Piece
 from sfumato.checkpoint.schemes import Scheme
 from sfumato.checkpoint.shards import FLOATS, Entry
-from sfumato.config import ModelConfig
 from sfumato.errors import OptionError
 from sfumato.quant import FORMATS
 
@@ -25,9 +25,14 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
 
 
-def sort_tensors(entries: dict[str, Entry], scheme: Scheme, config: ModelConfig) -> dict[str, Source]:
+def sort_tensors(
+    entries: dict[str, Entry], scheme: Scheme, architecture: Architecture[Config], config: Config
+) -> dict[str, Source]:
     """Raises OptionError. Whether the result has the names and shapes that `config` implies is the model's to check."""
-    pieces = dict(_pieces(entries, scheme))
+    integers = {name: Piece(entries[name]) for name in architecture.integer_tensors & entries.keys()}
+    if odd := [name for name, piece in integers.items() if piece.format not in ("i32", "i64")]:
+        raise OptionError(f"{odd[0]} is stored as {entries[odd[0]].dtype}; it must hold integers")
+    pieces = integers | dict(_pieces({name: entries[name] for name in entries if name not in integers}, scheme))
     named = []
     for experts in sorted({found[1] for name in pieces if (found := _ONE_EXPERT.fullmatch(name))}):
         inward, outward = (config.expert_width, config.hidden), (config.hidden, config.expert_width)
@@ -38,8 +43,8 @@ def sort_tensors(entries: dict[str, Entry], scheme: Scheme, config: ModelConfig)
             (name.removesuffix(".weight") if name.endswith(_MLX_STACKS) else name, Source([piece], piece.shape))
         )
     sources: dict[str, Source] = {}
-    for name, source in named:
-        if sources.setdefault(name, source) is not source:
+    for name, source in ((architecture.usual_name(name), source) for name, source in named):
+        if not architecture.is_unused(config, name) and sources.setdefault(name, source) is not source:
             raise OptionError(f"{name} is there twice, in different layouts")
     return sources
 

@@ -15,6 +15,7 @@ import sfumato
 from sfumato.cli.commands.analyze import analyze
 from sfumato.cli.commands.bench import bench
 from sfumato.cli.commands.chat import chat
+from sfumato.cli.commands.compare import compare
 from sfumato.cli.commands.decide import decide
 from sfumato.cli.commands.doctor import doctor
 from sfumato.cli.commands.edit import edit
@@ -48,6 +49,7 @@ app.command()(quantize)
 app.command()(doctor)
 app.command()(tune)
 app.command("eval")(evaluate)
+app.command()(compare)
 app.command()(analyze)
 app.command()(bench)
 

@@ -17,7 +17,8 @@ from sfumato.config import ModelConfig
 from sfumato.errors import FallbackWarning, OptionError, SfumatoError
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import Footprint
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models.gemma4 import Gemma4Config, gemma_attention
 from sfumato.ops import Formats, Ops, choose_ops
 from sfumato.ops.cases import cases_for, run_case
 
@@ -28,8 +29,8 @@ SMALL = DiffusionGemmaConfig(
 )  # fmt: skip
 ESTIMATED = ", estimated from its size"
 _SIZES = (
-    "context", "host_layers", "host_experts", "weights", "cache", "workspace", "program", "host_weights", "on_device",
-    "on_host",
+    "context", "host_layers", "host_experts", "weights", "cache", "workspace", "program", "host_weights", "host_table",
+    "on_device", "on_host",
 )  # fmt: skip
 
 
@@ -48,6 +49,7 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
             if config.experts
             else replace(config, vocab=SMALL.vocab, hidden=SMALL.hidden, mlp_width=SMALL.mlp_width)
         )
+        small = replace(small, shared_mlp_width=0) if isinstance(small, Gemma4Config) else small
         ops = choose_ops(loader.backend, loader.device, loader.dtype, small, formats)
         failures.extend(f"{op} failed the check at load, and runs in plain PyTorch" for op in ops.fallbacks)
         with torch.cuda.device(ops.device if ops.device.type == "cuda" else -1):

@@ -18,7 +18,7 @@ def is_fallback(model: str | None) -> bool:
     return model is None and hub.default_model() is None
 
 
-def model_files(model: str | None, adapter: str | None = None) -> Iterator[Path]:
+def model_files(model: str | None, adapter: str | None, drafter: str | None) -> Iterator[Path]:
     """Those that are on this machine. Nothing is downloaded, and a bad name is left for the loader to report."""
     from sfumato.checkpoint import MINI, hub
     from sfumato.checkpoint.hub.layout import storage
@@ -30,8 +30,10 @@ def model_files(model: str | None, adapter: str | None = None) -> Iterator[Path]
     if adapter:
         path = Path(os.path.expanduser(adapter))
         yield from _in_folder(path if os.path.isdir(path) else path.parent)
-    if model and (name := hub.Name.parse(model)):
+    for name in filter(None, (hub.Name.parse(one) for one in (model, drafter) if one)):
         yield from storage(name.repository).rglob("*")  # a download would go on from these
+    with suppress(CheckpointError):
+        yield from files_at(find(drafter, decline, drafter=True)) if drafter else ()
     with suppress(CheckpointError):
         yield from files_at((hub.default_model() or MINI) if model is None else find(model, decline))
 

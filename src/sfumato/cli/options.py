@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 import typer
 
 from sfumato.cli.json_files import read_schema
+from sfumato.cli.model_files import model_files
 from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.terminal import complain, note
 from sfumato.errors import OptionError
@@ -43,6 +44,9 @@ Context = Annotated[int | None, _model(metavar="N", help="Tokens of prompt and r
 Threads = Annotated[int | None, _model(metavar="N", help="CPU threads.")]
 Quantize = Annotated[str | None, _model(metavar="NAME", help="Pack the weights while loading, as in q4_0 or q8_0.")]
 Adapter = Annotated[str | None, _model(metavar="DIR", help="A LoRA adapter, from `sfumato train`, TRL or NeMo.")]
+Drafter = Annotated[
+    str | None, _model(metavar="NAME", help="A Gemma 4 assistant or DFlash, named as a model is; or lookup.")
+]
 AllowOtherBase = Annotated[
     bool, _model("--allow-other-base", metavar="", help="Apply an adapter that was trained on other weights.")
 ]
@@ -62,6 +66,11 @@ class ModelOptions:
     quantize: Quantize = None
     adapter: Adapter = None
     allow_other_base: AllowOtherBase = False
+    drafter: Drafter = None
+
+    def files(self) -> Iterator[Path]:
+        """Those that loading reads, which no output may overwrite."""
+        return model_files(self.model, self.adapter, self.drafter)
 
     def load(self, slots: int = 1) -> "LLM":
         """The cache gets room for `slots` long requests at once."""

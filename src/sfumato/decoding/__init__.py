@@ -5,21 +5,18 @@ from sfumato.decoding.block_diffusion import BlockDiffusionDecoder
 from sfumato.decoding.decoder import Decoder, DecodeState
 from sfumato.decoding.drafters.canvas import CanvasDrafter
 from sfumato.decoding.drafters.lookup import PromptLookup
+from sfumato.decoding.drafters.model import ModelDrafter
 from sfumato.decoding.passes import Task
 from sfumato.decoding.request import Request
 from sfumato.decoding.speculative import SpeculativeDecoder
-from sfumato.params import Mode, SamplingParams
+from sfumato.params import Mode
 
-__all__ = ["DECODERS", "DecodeState", "Decoder", "Request", "Task", "decoder_for"]
+__all__ = ["DECODERS", "WITH_LOOKUP", "WITH_MODEL", "DecodeState", "Decoder", "Request", "Task"]
 
 DECODERS: dict[Mode, Decoder] = {
     "diffusion": BlockDiffusionDecoder(),
     "causal": AutoregressiveDecoder(),
     "verified": SpeculativeDecoder(CanvasDrafter),
 }
-_WITH_LOOKUP = SpeculativeDecoder(PromptLookup)
-
-
-def decoder_for(params: SamplingParams) -> Decoder:
-    """`params` are resolved."""
-    return _WITH_LOOKUP if params.mode == "causal" and params.lookup else DECODERS[params.mode or "causal"]
+# One of these is "verified" where a drafter was asked for.
+WITH_LOOKUP, WITH_MODEL = SpeculativeDecoder(PromptLookup), SpeculativeDecoder(ModelDrafter)

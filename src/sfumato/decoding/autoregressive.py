@@ -49,6 +49,8 @@ def verify(state: DecodeState, draft: list[int]) -> Task[Commit, None]:
         if rejected:
             break
     state.passes, state.encoded = state.passes + 1, len(context) + len(tokens) - 1
+    state.drafted, state.accepted = state.drafted + len(draft), state.accepted + len(tokens) - 1
+    state.hidden = hidden.rows[len(tokens) - 1]
     yield state.commit(tokens, entropies, reported)
 
 

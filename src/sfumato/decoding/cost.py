@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from sfumato.models import Model, slots
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
+from sfumato.models import DraftConfig, Model, slots
+from sfumato.models.drafters import AssistantConfig
 from sfumato.ops.expert_cache import BUS_BYTES_A_SECOND, CANVAS_REACH
-from sfumato.quant import FORMATS, Adapted, format_of
+from sfumato.quant import FORMATS, Adapted, Role, Weight, format_of
 from sfumato.runners.model_runner import padded_rows
 
 
@@ -46,7 +46,7 @@ class _Weights(NamedTuple):
     values: int
     bytes: int
     packed: bool
-    routed: bool
+    role: Role
 
 
 _WEIGHTS = WeakKeyDictionary[Model, list[_Weights]]()
@@ -71,19 +71,27 @@ class PassCost:
     def parameters(self) -> int:
         return sum(one.values for one in self._weights)
 
-    def at_rates(self, rates: Rates, rows: int) -> float:
+    def draft_seconds(self, count: int) -> float:
+        """Of a drafter, for so many tokens."""
+        assert isinstance(self._config, DraftConfig)
+        block = self._config.block
+        return self.seconds(block, count) if block > 1 and count else count * self.seconds(1)
+
+    def at_rates(self, rates: Rates, rows: int, head_rows: int | None = None) -> float:
         """The seconds of a pass with its head. Reading the weights and multiplying by them overlap, but not wholly.
 
         Offloaded experts count as used no less than the rest, since the cost must not depend on earlier requests.
         """
         config, rows = self._config, padded_rows(self._config, rows) if self._graphs else rows
-        share = config.top_k / config.experts if isinstance(config, DiffusionGemmaConfig) else 1
+        share = config.top_k / config.experts if config.experts else 1
         reached = CANVAS_REACH * (1 - (1 - share / CANVAS_REACH) ** rows) if share < CANVAS_REACH else 1
-        total = _HEAD_OPERATIONS * rows * config.vocab / rates.plain
+        uses = {"dense": rows, "experts": rows * share, "embedding": head_rows or rows}
+        total = _HEAD_OPERATIONS * uses["embedding"] * config.vocab / rates.plain
         for one in self._weights:
-            work = 2 * rows * one.values * (share if one.routed else 1) / (rates.packed if one.packed else rates.plain)
-            total += math.hypot(work, one.bytes * (reached if one.routed else 1) / rates.memory)
-            total += one.routed * one.bytes * reached * self._host_share * 1e9 / BUS_BYTES_A_SECOND
+            routed = one.role == "experts"
+            work = 2 * uses[one.role] * one.values / (rates.packed if one.packed else rates.plain)
+            total += math.hypot(work, one.bytes * (reached if routed else 1) / rates.memory)
+            total += routed * one.bytes * reached * self._host_share * 1e9 / BUS_BYTES_A_SECOND
         if self._on_cpu:
             layer = _LAUNCHED + _A_ROW * rows / self._threads if rows > 1 else _REPLAYED
         else:
@@ -93,13 +101,16 @@ class PassCost:
 
 def _weights_of(model: Model) -> list[_Weights]:
     """The matrices, by kind."""
-    values, sizes = Counter[tuple[bool, bool]](), Counter[tuple[bool, bool]]()
-    for slot in slots(model.config):
-        weight = model.get_weight(slot.name)
-        if slot.role and (slot.role != "embedding" or weight is model.head):
+    config, values, sizes = model.config, Counter[tuple[bool, Role]](), Counter[tuple[bool, Role]]()
+    matrices: list[tuple[Role | None, Weight]]
+    matrices = [(slot.role, model.get_weight(slot.name)) for slot in slots(config) if slot.role != "embedding"]
+    if not (isinstance(config, AssistantConfig) and config.centroids):  # which read a few rows of their head
+        matrices.append(("embedding", model.head))
+    for role, weight in matrices:
+        if role:
             base = weight.base if isinstance(weight, Adapted) else weight
             format = format_of(getattr(base, "parts", [base])[0])
-            kind = format in FORMATS and format not in ("bf16", "f16", "fp8"), slot.role == "experts"
-            values[kind] += math.prod(slot.shape)
+            kind = format in FORMATS and format not in ("bf16", "f16", "fp8"), role
+            values[kind] += math.prod(weight.shape)
             sizes[kind] += weight.nbytes
     return [_Weights(values[kind], sizes[kind], *kind) for kind in values]

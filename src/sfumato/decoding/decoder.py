@@ -5,6 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Never
 
+from torch import Tensor
+
 from sfumato.decoding.completion import Completion
 from sfumato.decoding.mending import checked
 from sfumato.decoding.passes import Task
@@ -24,6 +26,8 @@ class DecodeState:
         self.context = list(request.prompt)  # and what has been committed
         self.encoded = 0  # how much of that has had its causal pass
         self.steps = self.passes = self.canvases = self.repairs = self._cached = 0
+        self.drafted = self.accepted = 0  # tokens
+        self.hidden: Tensor | None = None  # the final state that predicted the last token, if a causal pass did
         self._began, self._prefilled, self._commits = time.perf_counter(), 0.0, list[float]()
 
     @property
@@ -39,7 +43,7 @@ class DecodeState:
 
     def rewind(self, request: Request, commits: list[Commit]) -> list[Commit]:
         """Starts the reply over as the same `request`, unused, and makes the tokens of `commits` again."""
-        old, start = self.completion, 0
+        old, start, self.hidden = self.completion, 0, None
         self.completion, self.context = Completion(request), list(request.prompt)  # a pass's list may only grow
         self.penalties = Penalties(self.params, request.prompt, self.runner.config.vocab, self.runner.device)
         again = []
@@ -86,6 +90,8 @@ class DecodeState:
             stop_string=done.parser.stop_string if done.parser else None,
             repairs=self.repairs,
             mode=self.params.mode or "",
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
             notes=[*self.notes, *done.notes],
         )
 

@@ -8,6 +8,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
+from torch import Tensor
+
 from sfumato.cache import BlockTable
 from sfumato.params import Progress
 from sfumato.runners.outputs import HiddenStates, StepOutput
@@ -58,6 +60,14 @@ class Forward(Pass[HiddenStates]):
     """A causal pass over at most a lookahead of tokens. Each row predicts the next token."""
 
     tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Propose(Pass[list[int]]):
+    """The drafter's guess at the `count` tokens that follow `context[length]`."""
+
+    hidden: Tensor  # the final state from which that token was predicted
+    count: int
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
 
-from sfumato.decoding import DecodeState, Request, Task, decoder_for
+from sfumato.decoding import DecodeState, Request, Task
 from sfumato.decoding.auto import Forecast
 from sfumato.engine import InputProcessor
 from sfumato.errors import OptionError
@@ -33,7 +33,7 @@ class Attempts:
         """Passes on drafts, with `preview`'s text, but no commit."""
         request = Request(prompt, params, budget, self.processor.stop_ids, pins=pins, drafts=self._drafts)
         state = DecodeState(self.processor.runner, request)
-        task, result = decoder_for(params).decode(state), None
+        task, result = self.processor.decoder_for(params).decode(state), None
         while True:
             try:
                 item = task.send(result)
@@ -70,6 +70,8 @@ class Attempts:
             finish_reason="length" if any(part.finish_reason == "length" for part in parts) else "stop",
             steps=sum(reply.steps for reply in self.replies),
             forward_passes=self.passes + sum(reply.forward_passes for reply in self.replies),
+            drafted_tokens=sum(reply.drafted_tokens for reply in self.replies),
+            accepted_tokens=sum(reply.accepted_tokens for reply in self.replies),
             usage=Usage(first.usage.prompt_tokens, len(ids), first.usage.cached_tokens),
             timings=Timings(prefill, total, total, len(ids) / (total - prefill)),
             confidence=[one for part in parts for one in part.confidence],

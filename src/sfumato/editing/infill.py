@@ -14,7 +14,7 @@ from itertools import accumulate, islice
 from typing import Literal, Never, get_args
 
 from sfumato.config import check_integer
-from sfumato.decoding import DECODERS, Task
+from sfumato.decoding import Task
 from sfumato.decoding.auto import HOLE
 from sfumato.decoding.passes import Forward
 from sfumato.editing.attempts import Attempts
@@ -161,7 +161,7 @@ class Gap:
         if self._missed(reply, written) and params.mode == "diffusion":
             # A canvas must guess where the anchor begins before it knows the hole. Token by token it need not.
             self.filler.attempts.note("a canvas lost the text after the hole, so the hole was written in verified mode")
-            verified = params.updated({"mode": "verified"} | DECODERS["verified"].defaults.given())
+            verified = params.updated({"mode": "verified"} | self.processor.decoders["verified"].defaults.given())
             reply, written = yield from self._rewrite(verified)
         if not self._missed(reply, written):
             end = self._end_of_hole(written)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sfumato.cache import prefixes
-from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Prefill, Prefilled, Task
+from sfumato.cache import BlockTable, prefixes
+from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Pass, Prefill, Prefilled, Propose, Task
 from sfumato.engine.scheduler import Scheduler
 from sfumato.engine.sequence import Sequence
 from sfumato.errors import NumericalError
@@ -18,7 +18,7 @@ from sfumato.runners.model_runner import ModelRunner
 class Stats:
     """Since the model was loaded."""
 
-    passes: int = 0  # after the prompts'; one may serve several requests
+    passes: int = 0  # the model's, after the prompts'; one may serve several requests
     served: int = 0  # the requests in those passes
     prefilled: int = 0  # tokens
     last_pass: float = 0  # on `time.monotonic`
@@ -71,6 +71,8 @@ class Engine:
         else:
             for sequence, end in self.scheduler.prefills(candidates):
                 self._prefill(sequence, end)
+            for batch in self.scheduler.proposals(candidates):
+                self._execute(batch)
             for batch in self.scheduler.batches(candidates):
                 self._execute(batch)
         self.scheduler.release_finished()
@@ -122,11 +124,8 @@ class Engine:
         batch = [one for one in batch if not one.finished and not one.missing]  # a NaN in this step empties the cache
         if not batch:
             return
-        tables = [one.table for one in batch if one.table]
-        steps = [(one.pending.canvas, one.pending.draw) for one in batch if isinstance(one.pending, Denoise)]
-        tokens = [one.pending.tokens for one in batch if isinstance(one.pending, Forward)]
         try:
-            results = self.runner.denoise(tables, steps) if steps else self.runner.forward(tables, tokens)
+            results = self._run([one.table for one in batch if one.table], [one.pending for one in batch])
         except Exception as error:
             if len(batch) == 1:
                 batch[0].finish(error)
@@ -135,9 +134,21 @@ class Engine:
             return
         self._deliver(batch, results)
 
+    def _run(self, tables: list[BlockTable], passes: list[Pass[Any] | None]) -> Iterable[object]:
+        """The passes are all of one kind."""
+        if steps := [(one.canvas, one.draw) for one in passes if isinstance(one, Denoise)]:
+            return self.runner.denoise(tables, steps)
+        if asked := [one for one in passes if isinstance(one, Propose)]:
+            tokens, hidden = [one.context[one.length] for one in asked], [one.hidden for one in asked]
+            drafts = self.runner.propose(tables, tokens, hidden, max(one.count for one in asked))
+            return [draft[: one.count] for draft, one in zip(drafts, asked, strict=True)]
+        return self.runner.forward(tables, [one.tokens for one in passes if isinstance(one, Forward)])
+
     def _deliver(self, batch: list[Sequence], results: Iterable[object]) -> None:
         stats = self.stats
-        stats.passes, stats.served, stats.last_pass = stats.passes + 1, stats.served + len(batch), time.monotonic()
+        stats.last_pass = time.monotonic()
+        if not isinstance(batch[0].pending, Propose):
+            stats.passes, stats.served = stats.passes + 1, stats.served + len(batch)
         for sequence, result in zip(batch, results, strict=True):
             self._resume(sequence, result)
 

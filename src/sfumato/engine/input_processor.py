@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sfumato.config import check_integer
-from sfumato.decoding import DECODERS, Request, Task, decoder_for
+from sfumato.decoding import DECODERS, WITH_LOOKUP, WITH_MODEL, Decoder, Request, Task
 from sfumato.decoding.auto import CHAT, STRUCTURED, Forecast, default_mode, quicker_mode
 from sfumato.errors import CheckpointError, ContextError, OptionError, PromptError
 from sfumato.outputs import Event
@@ -25,12 +25,24 @@ _REPLY_SHARE = 8  # truncation leaves a reply this part of the context, unless i
 
 class InputProcessor:
     def __init__(
-        self, runner: ModelRunner, chat_format: ChatFormat | None, defaults: SamplingParams, stop_ids: frozenset[int]
+        self,
+        runner: ModelRunner,
+        chat_format: ChatFormat | None,
+        defaults: SamplingParams,
+        stop_ids: frozenset[int],
+        lookup: bool = False,
     ) -> None:
-        """`defaults` and `stop_ids` are the checkpoint's. A model without a tokenizer has no chat format."""
+        """`defaults` and `stop_ids` are the checkpoint's. A model without a tokenizer has no chat format.
+
+        With `lookup`, prompt lookup is the drafter.
+        """
         self.runner, self.config, self.context = runner, runner.config, runner.context
         looks_up = runner.model.ops.name != "reference"  # whose sums depend on how many rows a pass has
-        self.defaults = SamplingParams(mode=default_mode(runner), lookup=looks_up).updated(defaults.given())
+        self.has_drafter, self.decoders = lookup or runner.drafter is not None, dict(DECODERS)
+        if self.has_drafter:
+            self.decoders["verified"] = WITH_LOOKUP if lookup else WITH_MODEL
+        mode = "verified" if self.has_drafter else default_mode(runner)
+        self.defaults = SamplingParams(mode=mode, lookup=looks_up).updated(defaults.given())
         self.stop_ids = stop_ids | (chat_format.stop_ids if chat_format else frozenset())
         self.has_tokenizer = chat_format is not None
         self._structure = None if chat_format is None else Structure(chat_format, self.config.vocab, self.stop_ids)
@@ -52,7 +64,20 @@ class InputProcessor:
     def generate(self, prompt: Prompt, params: SamplingParams, drafts: bool = False) -> Task[Event, None]:
         """With `drafts`, the task yields a Draft after each step."""
         request = self.request(prompt, params, drafts)
-        return decoder_for(request.params).generate(self.runner, request)
+        return self.decoder_for(request.params).generate(self.runner, request)
+
+    def decoder_for(self, params: SamplingParams) -> Decoder:
+        """`params` are resolved."""
+        return WITH_LOOKUP if params.mode == "causal" and params.lookup else self.decoders[params.mode or "causal"]
+
+    @property
+    def modes(self) -> list[Mode]:
+        """Those that this model can write in."""
+        return [mode for mode, decoder in self.decoders.items() if self.config.canvas or not decoder.needs_canvas]
+
+    def require_mode(self, mode: Mode, name: str) -> None:
+        if mode not in self.modes:
+            self.require_canvas(name, " or a drafter" * (mode == "verified"))
 
     def request(self, prompt: Prompt, given: SamplingParams, drafts: bool = False) -> Request:
         params, is_chat = self.resolve(given), isinstance(prompt, str) or _has_messages(prompt)
@@ -92,7 +117,7 @@ class InputProcessor:
 
     def may_sample_tokens(self, mode: Mode | None) -> bool:
         """Whether temperature, filters and penalties can act on a reply that is asked for in this mode."""
-        return self._asked(mode) == "auto" or DECODERS[self._asked(mode)].samples_tokens
+        return self._asked(mode) == "auto" or self.decoders[self._asked(mode)].samples_tokens
 
     def resolve(self, given: SamplingParams, forecast: Forecast = CHAT, most: float = math.inf) -> SamplingParams:
         """With a mode, a seed, and the decoder's and the checkpoint's defaults for what was not given.
@@ -102,9 +127,13 @@ class InputProcessor:
         if (mode := self._asked(given.mode)) == "auto":
             most = int(min(most, given.max_tokens or self.context))
             mode = "diffusion" if given.given("canvas") or given.pins else quicker_mode(self.runner, forecast, most)
-        decoder = DECODERS[mode]
-        for name in [f"mode {mode!r}"] * decoder.needs_canvas + [*given.given("canvas")]:
+        elif given.mode in (None, "auto") and self.config.canvas and given.given("canvas"):
+            mode = "diffusion"  # a drafter would have no use for them
+        self.require_mode(mode, f"mode {mode!r}")
+        for name in given.given("canvas"):
             self.require_canvas(name)
+        self.check_ids(given.suppress_tokens or [], "suppress_tokens", may_be_empty=True)
+        decoder = self.decoders[mode]
         params = self.defaults.updated(decoder.defaults.given() | given.given() | {"mode": mode})
         # Between its canvases, a diffusion model samples tokens at the temperature that its steps end near.
         temperature = params.sampler.t_min if self.config.canvas else 0.0
@@ -114,12 +143,13 @@ class InputProcessor:
     def unused(self, given: SamplingParams, resolved: SamplingParams) -> list[str]:
         """A note, if filters or penalties were asked of a mode that has no use for them."""
         names = [name for name in given.given("tokens") if name != "temperature"]
-        idle = names and not decoder_for(resolved).samples_tokens
+        names += ["suppress_tokens"] * bool(given.suppress_tokens)
+        idle = names and not self.decoder_for(resolved).samples_tokens
         return [f"a canvas is not sampled with {' or '.join(names)}; the causal and verified modes are"] if idle else []
 
-    def require_canvas(self, what: str) -> None:
+    def require_canvas(self, what: str, otherwise: str = "") -> None:
         if not self.config.canvas:
-            raise OptionError(f"{what} needs a canvas, and this model has none: it writes token by token")
+            raise OptionError(f"{what} needs a canvas{otherwise}, and this model has none: it writes token by token")
 
     def budget(self, prompt: list[int], params: SamplingParams) -> int:
         return min(self.context - len(prompt), params.max_tokens or self.context)

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 
 from sfumato.cache import prefixes
 from sfumato.config import MAX_BATCH
-from sfumato.decoding.passes import Denoise, Forward, PromptPass
+from sfumato.decoding.passes import Denoise, Forward, PromptPass, Propose
 from sfumato.engine.sequence import Sequence
 from sfumato.runners.model_runner import ModelRunner
 
@@ -81,6 +81,12 @@ class Scheduler:
                 end = min(start + chunk, sequence.fork if start < sequence.fork else end, end)
                 budget -= end - start
                 yield sequence, end
+
+    def proposals(self, candidates: list[Sequence]) -> Iterator[list[Sequence]]:
+        """Those that wait for the drafter. They go before `batches`, so that all drafts can be verified together."""
+        if self.runner.drafter:
+            ready = [one for one in self._admit(candidates)[0] if isinstance(one.pending, Propose) and not one.missing]
+            yield from (ready[first : first + MAX_BATCH] for first in range(0, len(ready), MAX_BATCH))
 
     def batches(self, candidates: list[Sequence]) -> Iterator[list[Sequence]]:
         """Every sequence that is ready, in batches of steps and of causal passes."""

@@ -17,9 +17,10 @@ MODES: dict[str, dict[str, Any]] = {
     "diffusion": {"mode": "diffusion"},
     "causal": {"mode": "causal", "lookup": False},
     "verified": {"mode": "verified"},
-    "one-step": {"steps": 1},
+    "one-step": {"mode": "diffusion", "steps": 1},
 }
 MAX_REPLY_TOKENS = 4096  # tokens, where nothing says how long it should be
+_WARM_DRAFTS = 24  # tokens, over which drafts of several lengths are verified
 
 
 @dataclass(frozen=True)
@@ -81,20 +82,24 @@ class Evaluator:
 
     def warm_up(self) -> None:
         """Kernels compile on first use, which is no part of a model's speed."""
-        config, options = self.llm.processor.config, self.keywords(0, {})
-        for most in (4, *config.short_canvases * (self.mode != "causal")):  # each outgrows the canvas before
-            options.update(max_tokens=most, steps=1 if config.canvas else None)
+        processor, options = self.llm.processor, self.keywords(0, {})
+        drafts = processor.has_drafter and self.mode in ("auto", "verified")
+        lengths = 4, *processor.config.short_canvases * (self.mode != "causal")  # each outgrows the canvas before
+        for most in (_WARM_DRAFTS,) if drafts else lengths:
+            options.update(max_tokens=most, steps=1 if processor.config.canvas and not drafts else None)
             self.llm.generate("Hello", **options)
 
     def run(self, sample: Sample) -> SampleResult:
-        if sample.method == "decide":
-            return self._decide(sample)
+        return self._decide(sample) if sample.method == "decide" else self.judged(sample, self.answer(sample))
+
+    def answer(self, sample: Sample) -> Reply:
         keywords = self._keywords_of(sample)
         if sample.method == "generate":
-            reply = self.reply(sample.case, sample.arguments[0], keywords)
-        else:
-            keywords.pop("think", None)  # their replies begin with pins
-            reply = getattr(self.llm, sample.method)(*sample.arguments, **keywords)
+            return self.reply(sample.case, sample.arguments[0], keywords)
+        keywords.pop("think", None)  # their replies begin with pins
+        return getattr(self.llm, sample.method)(*sample.arguments, **keywords)
+
+    def judged(self, sample: Sample, reply: Reply) -> SampleResult:
         ended, correct = reply.finish_reason == "stop", None
         if sample.expected is not None:
             correct = ended and sample.judge(reply.text, sample.expected)
@@ -114,7 +119,7 @@ class Evaluator:
 
     def keywords(self, number: int, own: Mapping[str, Any]) -> dict[str, Any]:
         seed = (self.settings.get("seed", 0) + number) % 2**63
-        return {**own, **self.settings, **MODES[self.mode], "seed": seed}
+        return {**own, **self.settings, **MODES.get(self.mode, {}), "seed": seed}
 
     def _keywords_of(self, sample: Sample) -> dict[str, Any]:
         limit = MAX_REPLY_TOKENS

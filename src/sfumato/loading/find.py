@@ -15,10 +15,10 @@ from sfumato.models import FAMILIES
 Approve = Callable[[ModelConfig, int | None], object]
 
 
-def find(model: str | os.PathLike[str] | None, approve: Approve) -> Path:
+def find(model: str | os.PathLike[str] | None, approve: Approve, drafter: bool = False) -> Path:
     """Before a download, `approve` sees the model's shape and the bytes of its text weights if they are quantised.
 
-    It may refuse by raising.
+    It may refuse by raising. `drafter` says which to take where there are files of a model and of its drafter.
     """
     if model is None:
         return hub.default_model() or _announced_mini()
@@ -28,17 +28,17 @@ def find(model: str | os.PathLike[str] | None, approve: Approve) -> Path:
         raise CheckpointError(f"model must be a folder, a GGUF file, owner/name or 'mini', not {model!r:.40}")
     text = os.path.expanduser(model)
     if os.path.isdir(text):
-        return _in_folder(Path(text))
+        return _in_folder(Path(text), drafter)
     if os.path.exists(text):
         return _gguf_file(Path(text))
     name = hub.Name.parse(text) if isinstance(model, str) else None
     if name and not name.repository.endswith(".gguf") and not os.path.isdir(os.path.dirname(text)):
-        return _repository(name, approve)
+        return _repository(name, approve, drafter)
     if release := hub.release_named(text):  # it could be a mistyped folder, so it starts no download
         if here := hub.cached(release.name):
             return here
         raise CheckpointError(f"{text} is not a folder here; `sfumato pull {release.short}` gets that release")
-    raise CheckpointError(f"no such model folder or GGUF file: {text}")
+    raise CheckpointError(f"no such {'drafter' if drafter else 'model'} folder or GGUF file: {text}")
 
 
 def _announced_mini() -> Path:
@@ -47,9 +47,9 @@ def _announced_mini() -> Path:
     return MINI
 
 
-def _in_folder(folder: Path) -> Path:
+def _in_folder(folder: Path, drafter: bool) -> Path:
     """A folder of GGUF files may have a config.json too, but then it has no safetensors."""
-    files = gguf_files(path.name for path in folder.glob("*"))
+    files = gguf_files((path.name for path in folder.glob("*")), drafter=drafter)
     if not files or ((folder / "config.json").exists() and any(folder.glob("*.safetensors*"))):
         return folder
     if len(files) > 1:
@@ -65,10 +65,10 @@ def _gguf_file(path: Path) -> Path:
     raise CheckpointError(f"{path} is a file, but not a GGUF; give the folder that holds config.json and the weights")
 
 
-def _repository(name: hub.Name, approve: Approve) -> Path:
+def _repository(name: hub.Name, approve: Approve, drafter: bool) -> Path:
     """A whole copy is used without asking the Hub: an update of many gigabytes is for `sfumato pull` to start."""
-    if (path := hub.cached(name)) is None:
-        download = hub.look_up(name, FAMILIES)
+    if (path := hub.cached(name, drafter)) is None:
+        download = hub.look_up(name, FAMILIES, drafter)
         approve(download.config, download.packed_bytes)
         return download.fetch()
     if path.is_dir():

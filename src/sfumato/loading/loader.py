@@ -10,6 +10,7 @@ from sfumato.checkpoint import Checkpoint, is_mini
 from sfumato.checkpoint.adapter import read_adapter
 from sfumato.config import MAX_BATCH, ModelConfig, check_integer
 from sfumato.errors import OptionError
+from sfumato.loading.drafter import LOOKUP, DrafterFile, check_is_model, check_name
 from sfumato.loading.find import find
 from sfumato.loading.memory import Footprint, Plan, plan
 from sfumato.models import adapter_values, check_adapter, check_base, check_tensors, open_checkpoint
@@ -33,6 +34,7 @@ class Loader:
         adapter: str | os.PathLike[str] | None = None,
         slots: int = 1,
         allow_other_base: bool = False,
+        drafter: str | os.PathLike[str] | None = None,
     ) -> None:
         if backend is not None and backend not in BACKENDS:
             raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r:.40}")
@@ -45,6 +47,9 @@ class Loader:
             raise OptionError(f"allow_other_base must be True or False, not {allow_other_base!r:.40}")
         self._allow_other_base = allow_other_base
         self.adapter = None if adapter is None else read_adapter(adapter)
+        check_name(drafter)
+        self.looks_up, self._drafter_name = drafter == LOOKUP, drafter
+        self.drafter: DrafterFile | None = None
         use_threads(threads)
 
     @property
@@ -53,28 +58,29 @@ class Loader:
 
     def open(self, approve: Callable[[ModelConfig, int | None], None] | None = None) -> Checkpoint:
         """Downloads the model if it has to, and if it will fit. Reads headers, and a few matrices for an adapter."""
+        if self._drafter_name is not None and not self.looks_up:  # first, since it is small and may not fit the model
+            self.drafter = DrafterFile(self._drafter_name, may_download=approve is None)
         checkpoint = open_checkpoint(find(self.model, approve or self._approve))
+        self._check(checkpoint.path, checkpoint.config)
         if is_mini(checkpoint.path) and self._device_is_free:
             self.device = torch.device("cpu")  # it answers there before a GPU has woken up
         check_tensors(checkpoint)
         self.recipe = recipe_for(self.recipe, checkpoint.config)
-        if self.adapter:
-            check_adapter(self.adapter, checkpoint.config)
-            if not self._allow_other_base:
-                check_base(self.adapter, checkpoint)
+        if self.adapter and not self._allow_other_base:
+            check_base(self.adapter, checkpoint)
         return checkpoint
 
     def footprint(self, checkpoint: Checkpoint) -> Footprint:
         base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
         values = adapter_values(self.adapter, checkpoint.config) if self.adapter else 0
         # Twice, for the zeros between the changes to stacked matrices.
-        return replace(base, rest=base.rest + 2 * values * self.dtype.itemsize)
+        return self._with_drafter(replace(base, rest=base.rest + 2 * values * self.dtype.itemsize))
 
     def estimate(self, config: ModelConfig, packed_bytes: int | None) -> Footprint:
         """For a model that has not been downloaded."""
         if packed_bytes is None:
-            return Footprint.of(config, self.dtype, recipe_for(self.recipe, config))
-        return Footprint.estimate(config, packed_bytes)
+            return self._with_drafter(Footprint.of(config, self.dtype, recipe_for(self.recipe, config)))
+        return self._with_drafter(Footprint.estimate(config, packed_bytes))
 
     def plan(self, config: ModelConfig, footprint: Footprint, ops: Ops | None = None) -> Plan:
         if ops is None and self.backend == "reference":
@@ -92,6 +98,15 @@ class Loader:
         return ops, planned
 
     def _approve(self, config: ModelConfig, packed_bytes: int | None) -> None:
+        self._check(self.model, config)
+        self.plan(config, self.estimate(config, packed_bytes))
+
+    def _check(self, name: object, config: ModelConfig) -> None:
+        check_is_model(name, config)
         if self.adapter:
             check_adapter(self.adapter, config)
-        self.plan(config, self.estimate(config, packed_bytes))
+        if self.drafter:
+            self.drafter.check(config)
+
+    def _with_drafter(self, footprint: Footprint) -> Footprint:
+        return self.drafter.added_to(footprint, self.dtype) if self.drafter else footprint

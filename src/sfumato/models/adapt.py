@@ -9,7 +9,7 @@ from sfumato.checkpoint.adapter import Adapter, Changes
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
 from sfumato.models.layers import Layer, Model
-from sfumato.models.registry import family_of, slots
+from sfumato.models.registry import adapter_changes, slots
 from sfumato.quant import Adapted
 
 
@@ -20,9 +20,7 @@ def check_adapter(adapter: Adapter, config: ModelConfig) -> None:
         if slot.role == "dense" or slot.name.endswith(".router")
         for name, shape in slot.parts.items()
     }
-    for name, (down, up) in (
-        item for changes in family_of(config).adapter_changes(adapter) for item in changes.items()
-    ):
+    for name, (down, up) in (item for changes in adapter_changes(adapter, config) for item in changes.items()):
         if name not in shapes:
             raise CheckpointError(f"{adapter.path} changes {name}, which this model lacks or cannot adapt")
         if (shape := (len(up), down.shape[1])) != shapes[name]:
@@ -31,13 +29,13 @@ def check_adapter(adapter: Adapter, config: ModelConfig) -> None:
 
 
 def adapter_values(adapter: Adapter, config: ModelConfig) -> int:
-    passes = family_of(config).adapter_changes(adapter)
+    passes = adapter_changes(adapter, config)
     return sum(matrix.numel() for changes in passes for change in changes.values() for matrix in change)
 
 
 def adapt(model: Model, adapter: Adapter) -> None:
     """An encoder that is adapted separately gets layers of its own, which share every base weight."""
-    changes, *separate = family_of(model.config).adapter_changes(adapter)
+    changes, *separate = adapter_changes(adapter, model.config)
     for encoder in separate:
         layers, copies = model.layers, torch.nn.ModuleList(map(_shallow_copy, model.stack(causal=False)))
         model.layers = copies

@@ -6,7 +6,7 @@ from sfumato.checkpoint import Checkpoint
 from sfumato.checkpoint.adapter import Adapter
 from sfumato.checkpoint.fingerprint import Fingerprint, distances, fingerprint_of, sampled_product
 from sfumato.errors import CheckpointError
-from sfumato.models.registry import family_of, slots
+from sfumato.models.registry import adapter_changes, slots
 
 _LAYERS = 4
 _SIGMAS = 8  # by which the differences must line up with an adapter's changes, to be more than chance
@@ -40,7 +40,7 @@ def _mismatch(adapter: Adapter, recorded: Fingerprint, checkpoint: Checkpoint) -
 
 def _holds_changes(adapter: Adapter, recorded: Fingerprint, found: Fingerprint, checkpoint: Checkpoint) -> bool:
     """Their direction shows even where rounding is larger than they are."""
-    changes = family_of(checkpoint.config).adapter_changes(adapter)[0]
+    changes = adapter_changes(adapter, checkpoint.config)[0]
     if not (names := [name for name in recorded if name in changes]):
         return False
     moved = torch.cat([(found[name].values - recorded[name].values).flatten() for name in names])

@@ -4,6 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from sfumato.checkpoint import Checkpoint
 from sfumato.checkpoint.adapter import Adapter, Changes
 from sfumato.checkpoint.architecture import Architecture, Config, Shapes
@@ -11,6 +14,9 @@ from sfumato.config import ModelConfig
 from sfumato.models.layers import Model
 from sfumato.ops import Ops
 from sfumato.quant import Role
+from sfumato.text.formats.gemma4 import Dialect
+
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -20,11 +26,15 @@ class Slot:
     name: str
     parts: dict[str, tuple[int, ...]]  # the checkpoint's names and shapes, in stacking order
     role: Role | None = None  # None for what is never packed
+    packed_as: Role | None = None  # the role whose format a recipe gives it, if not its own
+    on_host: bool = False  # a table that is only ever indexed, and so need not be on the device
+    holds_ids: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         shapes = list(self.parts.values())
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        rows = max(0, len(shapes[0]) - 2)  # the axis: a stack's first is its experts
+        return (*shapes[0][:rows], sum(shape[rows] for shape in shapes), *shapes[0][rows + 1 :])
 
     @property
     def experts_of(self) -> int | None:
@@ -53,3 +63,13 @@ class Family(Architecture[Config]):
     def adapter_changes(self, adapter: Adapter) -> tuple[Changes, ...]:
         """Under the checkpoint's names. A second set is for the causal pass, if that is adapted separately."""
         return (adapter.changes,)
+
+    def chat_dialect(self, config: Config) -> Dialect:
+        """For a model with Gemma 4's markers."""
+        return Dialect.DIFFUSION
+
+
+def is_tied(checkpoint: Checkpoint, embedding: str) -> bool:
+    """For a head that is stored although config.json ties it. As in transformers, it is tied only if it is equal."""
+    one, other = checkpoint.read(HEAD), checkpoint.read(embedding)
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and torch.equal(one, other)

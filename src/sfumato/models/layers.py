@@ -1,6 +1,7 @@
 """What every network has: an embedding, a stack of layers that attend through a cache, and a head."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -19,6 +20,14 @@ class KVView(Protocol):
     def attend(self, ops: Ops, projected: Tensor, heads: Heads, reader: Weight) -> Operand: ...
 
 
+@dataclass
+class Taps:
+    """The outputs of chosen layers, which a pass leaves here for a drafter."""
+
+    layers: Sequence[int]
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+
+
 def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape))
 
@@ -32,7 +41,7 @@ class Layer(nn.Module):
         self.qkv: Weight = parameter(sum(attention.widths), hidden)
         self.qkv_bias = parameter(sum(attention.widths)) if attention.qkv_bias else None
         self.query_gain = parameter(attention.head_size) if attention.qk_norm else None
-        self.key_gain = parameter(attention.head_size) if attention.qk_norm else None
+        self.key_gain = parameter(attention.head_size) if attention.qk_norm and not attention.shares_kv else None
         self.output: Weight = parameter(hidden, attention.widths[0])
 
     def heads(self, rope: RopeTables) -> Heads:
@@ -49,6 +58,7 @@ class Model(nn.Module):
     """A causal language model. Weights are left unset: `models.weights` fills them."""
 
     has_adapter = False
+    embedding_scale = 1.0
     expert_cache: ExpertCache | None = None  # where some experts stay in host memory
 
     def __init__(self, config: ModelConfig, ops: Ops, layers: Iterable[Layer], tied_head: bool = True) -> None:
@@ -59,6 +69,7 @@ class Model(nn.Module):
         self.final_gain = parameter(config.hidden)
         self.untied_head: Weight | None = None if tied_head else parameter(config.vocab, config.hidden)
         self.frequencies = {kind: frequencies(kind).to(ops.device) for kind in set(config.layers)}
+        self._last_cached = max((n for n, kind in enumerate(config.layers) if not kind.shares_kv), default=0)
 
     @property
     def head(self) -> Weight:
@@ -75,15 +86,41 @@ class Model(nn.Module):
         delattr(owner, name)
         setattr(owner, name, nn.Parameter(weight, requires_grad=False) if isinstance(weight, Tensor) else weight)
 
-    def encode(self, ids: Tensor, starts: Tensor, kv: Sequence[KVView]) -> Tensor:
-        """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""
-        return plain(self._stack(self._embed(ids), self._rope_tables(ids, starts), kv, causal=True))
+    def look_up(self, ids: Tensor) -> tuple[Tensor, ...]:
+        """What a causal pass needs from a table that stays on the host, as `ids` do. It goes last among its inputs."""
+        return ()
 
-    def prefill(self, ids: Tensor, starts: Tensor, kv: Sequence[PagedKVView]) -> None:
-        """As `encode`, for the keys and values alone. So the last layer need go no further than to store its own."""
-        rope, last = self._rope_tables(ids, starts), self.stack(causal=True)[-1]
-        normed = self._stack(self._embed(ids), rope, kv[:-1], causal=True)
-        self.ops.store(self.ops.linear(normed, last.qkv), last.heads(rope), kv[-1].pages)
+    def embed(self, ids: Tensor) -> Tensor:
+        rows = self.ops.embed(ids.flatten(), self.embedding)
+        return rows if self.embedding_scale == 1 else rows * self.embedding_scale
+
+    def encode(
+        self,
+        ids: Tensor,
+        starts: Tensor,
+        kv: Sequence[KVView],
+        *looked_up: Tensor,
+        taps: Taps | None = None,
+    ) -> Tensor:
+        """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""
+        x = self.embed(ids)
+        return plain(self._stack(x, self._rope_tables(ids, starts), kv, True, self._per_layer(x, looked_up), taps))
+
+    def prefill(
+        self,
+        ids: Tensor,
+        starts: Tensor,
+        kv: Sequence[PagedKVView],
+        *looked_up: Tensor,
+        taps: Taps | None = None,
+    ) -> None:
+        """As `encode`, for the keys and values and the taps alone. So it ends once the last of those is made."""
+        x, rope, n = self.embed(ids), self._rope_tables(ids, starts), self._last_cached
+        whole = max(n, max(taps.layers) + 1) if taps else n
+        normed = self._stack(x, rope, kv[:whole], True, self._per_layer(x, looked_up), taps)
+        if whole == n:
+            last = self.stack(causal=True)[n]
+            self.ops.store(self.ops.linear(normed, last.qkv), last.heads(rope), kv[n].pages)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.head, self.config.soft_cap)
@@ -91,22 +128,33 @@ class Model(nn.Module):
     def stack(self, causal: bool) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.ops.embed(ids.flatten(), self.embedding)
+    def _per_layer(self, embedded: Tensor, looked_up: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One more input for each layer, in a model that has those."""
+        return ()
 
     def _rope_tables(self, ids: Tensor, starts: Tensor) -> RopeTables:
         positions = (starts[:, None] + torch.arange(ids.shape[1], device=ids.device)).view(-1, 1).float()
         angles = {kind: positions * each for kind, each in self.frequencies.items()}
         return {kind: rope_tables(angle, kind.rope_magnitude) for kind, angle in angles.items()}
 
-    def _stack(self, x: Tensor, rope: RopeTables, kv: Sequence[KVView], causal: bool) -> Operand:
+    def _stack(
+        self,
+        x: Tensor,
+        rope: RopeTables,
+        kv: Sequence[KVView],
+        causal: bool,
+        per_layer: Sequence[Tensor] = (),
+        taps: Taps | None = None,
+    ) -> Operand:
         """Runs as many layers as have a `kv`, and gives the stream normed for whatever reads it next."""
         layers = self.stack(causal)
         first, *readers = (Reader(layer.attention_in, layer.qkv) for layer in layers)
         readers.append(Reader(self.final_gain, self.head))
         normed = self.ops.norm(x, first)
-        for layer, layer_kv, after in zip(layers, kv, readers, strict=False):
-            x, normed = layer(self.ops, x, normed, rope, layer_kv, causal, after)
+        for n, (layer, layer_kv, after) in enumerate(zip(layers, kv, readers, strict=False)):
+            x, normed = layer(self.ops, x, normed, rope, layer_kv, causal, after, *per_layer[n : n + 1])
+            if taps and n in taps.layers:
+                taps.outputs[n] = x
         return normed
 
 

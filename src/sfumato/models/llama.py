@@ -17,14 +17,14 @@ from sfumato.checkpoint.gguf.settings import OwnKeys, with_prefix
 from sfumato.checkpoint.settings import Json, check_heads, flag, size
 from sfumato.config import AttentionConfig, ModelConfig, check_integer, check_number
 from sfumato.errors import OptionError
-from sfumato.models.family import Family, Slot
+from sfumato.models.family import HEAD, Family, Slot, is_tied
 from sfumato.models.layers import KVView, Layer, Model, parameter
 from sfumato.models.rope import RopeScaling, RopeTables, rope_from_json, scaling_from_keys, scaling_to_keys
 from sfumato.ops import Operand, Ops, Reader
 from sfumato.params import SamplingParams
 from sfumato.quant import Weight
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -42,7 +42,7 @@ _LAYER_NAMES = {
 _GGUF_NAMES = {
     "token_embd.weight": _EMBEDDING,
     "output_norm.weight": "model.norm.weight",
-    "output.weight": _HEAD,
+    "output.weight": HEAD,
 } | {
     f"blk.{{}}.{theirs}.{field}": f"model.layers.{{}}.{ours}.{field}"
     for theirs, ours in _LAYER_NAMES.items()
@@ -139,7 +139,7 @@ class LlamaFamily(Family[LlamaConfig]):
 
         yield Slot("embedding", {_EMBEDDING: (config.vocab, hidden)}, "embedding")
         if not config.tied_head:
-            yield Slot("untied_head", {_HEAD: (config.vocab, hidden)}, "embedding")
+            yield Slot("untied_head", {HEAD: (config.vocab, hidden)}, "embedding")
         yield Slot("final_gain", {"model.norm.weight": (hidden,)})
         for n in range(len(config.windows)):
             ours, theirs = f"layers.{n}", f"model.layers.{n}"
@@ -197,16 +197,13 @@ class LlamaFamily(Family[LlamaConfig]):
         return name.endswith(".rotary_emb.inv_freq")  # older transformers saved it, and none reads it
 
     def with_tensors(self, config: LlamaConfig, names: Collection[str]) -> LlamaConfig:
-        return replace(config, tied_head=False, head_may_be_tied=config.tied_head) if _HEAD in names else config
+        return replace(config, tied_head=False, head_may_be_tied=config.tied_head) if HEAD in names else config
 
     def config_to_load(self, checkpoint: Checkpoint) -> ModelConfig:
-        """As in transformers, a stored head is tied only if it equals the embedding."""
         config = checkpoint.config
         if not isinstance(config, LlamaConfig) or not config.head_may_be_tied:
             return config
-        head, embedding = checkpoint.read(_HEAD), checkpoint.read(_EMBEDDING)
-        same = isinstance(head, Tensor) and isinstance(embedding, Tensor) and torch.equal(head, embedding)
-        return replace(config, tied_head=same)
+        return replace(config, tied_head=is_tied(checkpoint, _EMBEDDING))
 
     # GGUF
 
@@ -305,7 +302,7 @@ class Qwen2Family(LlamaFamily):
 
 
 class Qwen3Family(Qwen2Family):
-    config_type = Qwen3Config
+    config_type: type[LlamaConfig] = Qwen3Config
     model_type, architectures, gguf_architecture = "qwen3", ("Qwen3ForCausalLM",), "qwen3"
     qk_norm = True
 

@@ -7,13 +7,13 @@ from sfumato.checkpoint import Checkpoint
 from sfumato.checkpoint.adapter import Adapter, Changes
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
-from sfumato.models.registry import family_of
+from sfumato.models.registry import adapter_changes
 from sfumato.quant import Weight, is_finite, unpack
 
 
 def shared_changes(adapter: Adapter, config: ModelConfig) -> Changes | None:
     """The one set of changes that serves every pass, or None if the encoder has its own."""
-    changes, *separate = family_of(config).adapter_changes(adapter)
+    changes, *separate = adapter_changes(adapter, config)
     for encoder in separate:
         names = {name for name in (*changes, *encoder) if ".layers." in name}
         if not all(n in changes and n in encoder and all(map(torch.equal, changes[n], encoder[n])) for n in names):

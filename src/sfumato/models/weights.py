@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sfumato.checkpoint import Checkpoint, check_tensors
 from sfumato.config import ModelConfig
+from sfumato.errors import CheckpointError
 from sfumato.models.family import Slot
 from sfumato.models.layers import Model
 from sfumato.models.registry import family_of, slots
@@ -19,7 +20,6 @@ from sfumato.quant import (
     Blocks,
     Mixed,
     Recipe,
-    Role,
     Weight,
     aligned,
     concatenate,
@@ -48,18 +48,21 @@ def build(
     done, total = 0, sum(math.prod(slot.shape) for slot in slots(config))
     with torch.cuda.device(ops.device if ops.device.type == "cuda" else -1):  # or pinning would wake the first card
         for slot in slots(config):
-            model.set_weight(slot.name, _placed(_held(source(slot), slot.role, ops, recipe), slot, ops, cache))
+            model.set_weight(slot.name, _placed(_held(source(slot), slot, ops, recipe), slot, ops, cache))
             if progress:
                 progress(done := done + math.prod(slot.shape), total)
     return model
 
 
-def held_format(stored: str, width: int, role: Role | None, dtype: torch.dtype, recipe: Recipe) -> str | None:
+def held_format(stored: str, slot: Slot, dtype: torch.dtype, recipe: Recipe) -> str | None:
     """The packed format that a stored matrix has in memory, or None for plain values of `dtype`.
 
     `recipe` packs what the file left unpacked. Nothing is ever rounded twice.
     """
-    if role is None or (role == "embedding" and stored == "fp8"):  # an FP8 head would round the final states too
+    if slot.holds_ids:
+        return "i64"
+    role, width = slot.packed_as or slot.role, slot.shape[-1]
+    if role is None or (slot.role == "embedding" and stored == "fp8"):  # an FP8 head would round the final states too
         return None
     if stored not in UNPACKED:
         return stored
@@ -69,11 +72,18 @@ def held_format(stored: str, width: int, role: Role | None, dtype: torch.dtype, 
     return stored if narrow else None  # widening it would double the model
 
 
-def _held(weight: Weight, role: Role | None, ops: Ops, recipe: Recipe) -> Weight:
+def _held(weight: Weight, slot: Slot, ops: Ops, recipe: Recipe) -> Weight:
     if isinstance(weight, Mixed):
-        return Mixed(tuple(_held(part, role, ops, recipe) for part in weight.parts))
-    weight = moved(weight, ops.device)
-    format = held_format(format_of(weight), weight.shape[-1], role, ops.dtype, recipe)
+        if slot.role == "experts":
+            formats = " and ".join(map(format_of, weight.parts))
+            raise CheckpointError(f"{' and '.join(slot.parts)} must have one format, not {formats}")
+        return Mixed(tuple(_held(part, slot, ops, recipe) for part in weight.parts))
+    if slot.holds_ids:
+        return unpack(weight, torch.int64).to(ops.device)
+    weight = weight if slot.on_host else moved(weight, ops.device)
+    format = held_format(format_of(weight), slot, ops.dtype, recipe)
+    if slot.on_host and format in (None, format_of(weight)):  # no kernel reads it, so it is not copied to be aligned
+        return weight if format else unpack(weight, ops.dtype)
     if format is None:
         weight = aligned(unpack(weight, ops.dtype))
     elif isinstance(weight, Tensor):
@@ -86,7 +96,7 @@ def _placed(weight: Weight, slot: Slot, ops: Ops, cache: ExpertCache | None) -> 
         return cache.add(slot.experts_of, weight)
     if isinstance(weight, Mixed):
         return Mixed(tuple(_placed(part, slot, ops, None) for part in weight.parts))
-    return weight if slot.role is None else ops.adopt(weight, slot.role)
+    return weight if slot.role is None or slot.on_host else ops.adopt(weight, slot.role)
 
 
 def load_model(

@@ -106,10 +106,11 @@ class Ops:
         return rms_norm(x, self.eps, reader.gain)
 
     def add_and_norm(
-        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader]
+        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader], scalar: Tensor | None = None
     ) -> tuple[Tensor, list[Operand]]:
-        """Add a branch, normed if it has a gain, to the residual stream. Then norm that for one to three readers."""
+        """Add a branch, normed if it has a gain, to the stream, and scale that. Then norm it for 0 to 3 readers."""
         x = x + (branch if gain is None else rms_norm(branch, self.eps, gain))
+        x = x if scalar is None else x * scalar
         unit = rms_norm(_wide(x), self.eps)
         return x, [(unit * reader.gain).to(x.dtype) for reader in readers]
 
@@ -130,6 +131,8 @@ class Ops:
         The lengths do not change, so what a denoising step writes is scratch that the next pass overwrites.
         """
         queries, keys, values = split_heads(projected, heads, self.eps)
+        if not heads.kv_heads:
+            return queries
         size = pages.keys.shape[1]
         positions = pages.lengths[:, None] + torch.arange(len(keys) // len(pages.lengths), device=keys.device)
         where = pages.table.gather(1, positions // size).flatten(), positions.flatten() % size
@@ -236,7 +239,7 @@ def split_heads(projected: Tensor, heads: Heads, eps: float) -> tuple[Tensor, Te
         projected = projected + heads.bias
     raw = projected.unflatten(1, (-1, 2 * heads.cos.shape[1]))
     queries, keys = raw[:, : heads.query_heads], raw[:, heads.query_heads : heads.query_heads + heads.kv_heads]
-    values = raw[:, -heads.kv_heads :]  # without a value projection, these are the raw keys again
+    values = raw[:, raw.shape[1] - heads.kv_heads :]  # without a value projection, these are the raw keys again
     if heads.query_gain is not None:
         queries = rms_norm(queries, eps, heads.query_gain)
     if heads.key_gain is not None:

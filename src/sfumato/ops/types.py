@@ -28,7 +28,7 @@ class Reader(NamedTuple):
 class Heads(NamedTuple):
     """What turns a layer's projection into queries, keys and values."""
 
-    query_heads: int
+    query_heads: int  # either may be 0, for a projection that has only the other kind
     kv_heads: int
     cos: Tensor  # float32 [R, D / 2]
     sin: Tensor
@@ -49,7 +49,8 @@ class Heads(NamedTuple):
         bias: Tensor | None = None,
     ) -> "Heads":
         scale = config.head_size**-0.5 if config.scaled else 1.0
-        return cls(config.heads, config.kv_heads, cos, sin, query_gain, key_gain, bias, config.value_norm, scale)
+        kv_heads = 0 if config.shares_kv else config.kv_heads
+        return cls(config.heads, kv_heads, cos, sin, query_gain, key_gain, bias, config.value_norm, scale)
 
 
 class Pages(NamedTuple):

@@ -39,5 +39,7 @@ FORMATS = {
 
 
 def bytes_a_value(format: str) -> float:
-    """Also for `fp8`, `f32` and `f64`, which have no blocks."""
-    return {"fp8": 1.0, "f32": 4.0, "f64": 8.0}.get(format) or FORMATS[format].bytes / FORMATS[format].values
+    """Also for those that have no blocks."""
+    return {"fp8": 1.0, "f32": 4.0, "f64": 8.0, "i32": 4.0, "i64": 8.0}.get(format) or FORMATS[format].bytes / FORMATS[
+        format
+    ].values

@@ -13,6 +13,8 @@ _FOR_SHORT_ROWS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 def format_in_mix(mix: str, config: ModelConfig, name: str, width: int) -> str:
     """`name` is a matrix's in a folder, and `width` the length of its rows."""
     usual, finer = MIXES[mix]
+    if "per_layer_model_projection" in name:
+        return "bf16"
     layer = int(found[1]) if (found := re.search(r"\.layers\.(\d+)", name)) else None
     if layer is None:
         favoured = "embed_tokens" in name or "lm_head" in name

@@ -16,6 +16,7 @@ from sfumato.quant.packed import Index, Packed, Weight, unpack
 
 FP8_MAX = 448.0
 PLAIN = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f64"}
+PLAIN |= {torch.int32: "i32", torch.int64: "i64"}  # token ids
 _SLICE = 1 << 20  # values packed at a time, so that the float32 temporaries stay in the cache
 
 

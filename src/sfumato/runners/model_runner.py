@@ -1,8 +1,9 @@
 """Runs one scheduled batch over the cache. The runner knows tensors, and nothing of requests or text."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,11 +12,13 @@ from sfumato import sampling
 from sfumato.cache import AttentionMetadata, BlockTable, CacheManager, CommitView, KVStorage, pool_sizes
 from sfumato.config import MAX_BATCH, ModelConfig
 from sfumato.errors import NumericalError
-from sfumato.models import DiffusionGemma, Model
+from sfumato.models import DiffusionGemma, DraftModel, Model, Taps
 from sfumato.runners.cuda_graph import Graphed
+from sfumato.runners.draft_runner import DraftRunner
 from sfumato.runners.outputs import HiddenStates, HostCopy, StepOutput
 from sfumato.sampling import FREE, Canvas, Draw, Outcome
 
+Result = TypeVar("Result")
 MAX_CANVASES = 8  # in a step
 FEW_ROWS = 16  # a lone request's pass of so many has the head in its graph
 
@@ -37,14 +40,21 @@ def padded_rows(config: ModelConfig, rows: int) -> int:
 
 
 class ModelRunner:
-    def __init__(self, model: Model, context: int, chunk: int | None = None, slots: int = 1) -> None:
+    def __init__(
+        self, model: Model, context: int, chunk: int | None = None, slots: int = 1, drafter: DraftModel | None = None
+    ) -> None:
         """`slots` is the number of long requests whose windows the cache can hold at once."""
         self.model, self.config, self.context, self.device = model, model.config, context, model.ops.device
         self.chunk = chunk or chunk_for(self.device)
         sizes = pool_sizes(self.config, context, self.chunk, slots)
-        self.storage = KVStorage(self.config, context, sizes, self.device, model.ops.cache_dtype, model.ops.heads_first)
+        layout, extra = (model.ops.cache_dtype, model.ops.heads_first), drafter.config.cached_layers if drafter else ()
+        self.storage = KVStorage(self.config, context, sizes, self.device, *layout, extra)
+        self.drafter = DraftRunner(drafter, self.storage) if drafter else None
+        self._tapped = self.drafter if drafter and drafter.config.taps else None  # it is part of every causal pass
         self.cache = CacheManager(self.config, sizes, self.storage)
-        self.runs_ahead = self._graphs = model.ops.capturable
+        self.runs_ahead = self._graphs = model.ops.capturable and (
+            not self._tapped or self._tapped.model.ops.capturable
+        )
         self._graph_rows = max(graph_rows(self.config, self.device, slots), MAX_BATCH)
         self._step_graph, self._forward_graph = Graphed(self.step_pass), Graphed(self._forward_pass)
         self._prefill_graph, self._token_pass = Graphed(self._prefill_pass), model.ops.replayed(self._forward_pass)
@@ -90,6 +100,16 @@ class ModelRunner:
         each = zip(hidden.split(rows), tokens, ready, strict=True)
         return [HiddenStates(self.head, own[: len(ids)], logits) for own, ids, logits in each]
 
+    @torch.no_grad()
+    def propose(self, tables: list[BlockTable], tokens: list[int], hidden: list[Tensor], count: int) -> list[list[int]]:
+        """The drafter's guesses at what follows each table and its token."""
+        assert self.drafter
+        for table in tables:
+            self.cache.reserve(table, self.drafter.config.block)
+        metadata, ids = self.storage.metadata(tables), torch.tensor(tokens).to(self.device)
+        with self.on_device():
+            return self.drafter.propose(metadata, ids, torch.stack(hidden), count)
+
     def denoise(self, tables: list[BlockTable], steps: list[tuple[Canvas, Draw]]) -> list[StepOutput]:
         """One denoising step for each table, in one pass. The canvases are of one size."""
         canvases, draws = zip(*steps, strict=True)
@@ -101,7 +121,8 @@ class ModelRunner:
 
     def merges(self, tokens: int) -> bool:
         """Whether to commit so many in the next step's pass. Only a whole canvas is, so that a GPU needs few graphs."""
-        return self.model.ops.merges_commits and tokens == self.config.canvas and self._denoiser.encoder_layers is None
+        whole = self.model.ops.merges_commits and tokens == self.config.canvas
+        return whole and self._denoiser.encoder_layers is None and not self._tapped
 
     @torch.no_grad()
     def commit_and_denoise(self, table: BlockTable, ids: list[int], canvas: Canvas, draw: Draw) -> StepOutput:
@@ -178,17 +199,28 @@ class ModelRunner:
         return self._graphs and batch.bit_count() == 1 and batch * padded_rows(self.config, rows) <= self._graph_rows
 
     def _causal_inputs(self, tables: list[BlockTable], tokens: list[list[int]], rows: int) -> tuple[Tensor, ...]:
-        ids = torch.tensor([own + [0] * (rows - len(own)) for own in tokens]).to(self.device)
-        return (ids, *self.prepare(tables, rows))
+        ids = torch.tensor([own + [0] * (rows - len(own)) for own in tokens])
+        return (ids.to(self.device), *self.prepare(tables, rows), *self.model.look_up(ids))
 
     # The passes, as functions of tensors alone, which is what a CUDA graph can hold.
 
-    def _prefill_pass(self, ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        self.model.prefill(ids, lengths, self.storage.views(AttentionMetadata(tables, lengths), causal=True))
+    def _prefill_pass(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self._causal(self.model.prefill, *inputs)
         return ()
 
-    def _forward_pass(self, ids: Tensor, tables: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-        hidden = self.model.encode(ids, lengths, self.storage.views(AttentionMetadata(tables, lengths), causal=True))
+    def _causal(
+        self, run: Callable[..., Result], ids: Tensor, tables: Tensor, lengths: Tensor, *looked_up: Tensor
+    ) -> Result:
+        metadata = AttentionMetadata(tables, lengths)
+        inputs = ids, lengths, self.storage.views(metadata, causal=True), *looked_up
+        if not self._tapped:
+            return run(*inputs)
+        result = run(*inputs, taps=(taps := Taps(self._tapped.config.taps)))
+        self._tapped.model.observe(taps, metadata, self.storage)
+        return result
+
+    def _forward_pass(self, ids: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        hidden = self._causal(self.model.encode, ids, *rest)
         with_head = self._graphs and len(ids) == 1 and len(hidden) <= FEW_ROWS
         return (hidden, self.model.logits(hidden).float()) if with_head else (hidden,)
 

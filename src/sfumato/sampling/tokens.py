@@ -21,6 +21,9 @@ class Penalties:
         self._repetition = params.repetition_penalty or 1.0
         self._presence, self._frequency = params.presence_penalty or 0.0, params.frequency_penalty or 0.0
         self._active = self._repetition != 1 or bool(self._presence or self._frequency)
+        self._device, self._suppressed = device, None
+        if suppressed := [token for token in params.suppress_tokens or () if 0 <= token < vocab]:
+            self._suppressed = self._ids(suppressed)
         if self._active:
             self._counts = torch.zeros(vocab, device=device)
             self._in_prompt = self._counts.index_fill(0, self._ids(prompt), 1).bool()
@@ -32,6 +35,8 @@ class Penalties:
 
     def apply(self, logits: Tensor, draft: Sequence[int] = (), first: int = 0) -> Tensor:
         """[R, V] -> [R, V]. Row i follows what has been committed, and then `draft[: first + i]`."""
+        if self._suppressed is not None:
+            logits = logits.index_fill(1, self._suppressed, -torch.inf)
         if not self._active:
             return logits
         rows, device = len(logits), logits.device
@@ -42,7 +47,7 @@ class Penalties:
         return torch.where(used | self._in_prompt, weakened, logits) - self._presence * used - self._frequency * counts
 
     def _ids(self, tokens: Sequence[int]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.int64, device=self._counts.device)
+        return torch.tensor(tokens, dtype=torch.int64, device=self._device)
 
 
 def sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class Metrics(Collector):
         self._total.observe(seconds)
         if isinstance(result, Reply):
             self._steps.inc(result.steps)
+            self._tokens.labels("drafted").inc(result.drafted_tokens)
+            self._tokens.labels("accepted").inc(result.accepted_tokens)
             self._first.observe(seconds - (result.timings.total - result.timings.first_token))
 
     def collect(self) -> Iterator[Metric]:

@@ -119,6 +119,7 @@ class RequestHandle:
         if isinstance(result, Reply):
             report["notes"] += result.notes
             report |= {"mode": result.mode, "seed": result.seed, "steps": result.steps, "repairs": result.repairs}
+            report |= {"drafted_tokens": result.drafted_tokens, "accepted_tokens": result.accepted_tokens}
         return report | ({"forward_passes": result.forward_passes} if result else {})
 
     async def close(self) -> None:
@@ -182,6 +183,8 @@ def timings(reply: Reply) -> dict[str, float]:
         "predicted": (usage.completion_tokens, reply.timings.total - prefill),
     }
     result: dict[str, float] = {"cache_n": usage.cached_tokens}
+    if reply.drafted_tokens:
+        result |= {"draft_n": reply.drafted_tokens, "draft_n_accepted": reply.accepted_tokens}
     for name, (count, seconds) in parts.items():
         result[f"{name}_n"], result[f"{name}_ms"] = count, 1000 * seconds
         result[f"{name}_per_token_ms"] = 1000 * seconds / count if count else 0.0

@@ -123,6 +123,8 @@ def _other_tensors(base: Checkpoint) -> dict[str, Entry] | None:
     if not isinstance(base, Folder):
         return None
     entries = list_tensors(base.path, list_shard)
+    if any(base.architecture.usual_name(name) != name for name in entries):  # MLX's
+        return None
     others = {name: entry for name, entry in entries.items() if base.architecture.ignores(name)}
     return others if all(entry.dtype in FLOATS for entry in others.values()) else None
 

@@ -84,8 +84,9 @@ class TrainingOps(Ops):
         return self._chosen_experts(self._narrow(x), routes.weights, gate_up, down, activation)
 
     def add_and_norm(
-        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader]
+        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader], scalar: Tensor | None = None
     ) -> tuple[Tensor, list[Operand]]:
+        assert scalar is None  # only a layer without experts has one, and none of those is trained
         return self._run(_add_and_norm, [x, branch], self._reference, gain, [reader.gain for reader in readers])
 
     def merge_and_norm(

@@ -11,7 +11,7 @@ from sfumato.checkpoint.architecture import Architectures, named_in_keys
 from sfumato.checkpoint.base import Checkpoint, Stored
 from sfumato.checkpoint.files import blamed, opened
 from sfumato.checkpoint.gguf.header import MAX_TENSORS, TYPES, Entry, Header, Keys, check_ranges, read_header, size_of
-from sfumato.checkpoint.gguf.names import EMBEDDING, ROPE_DIVISORS, VISION, TensorNames
+from sfumato.checkpoint.gguf.names import ROPE_DIVISORS, VISION, TensorNames
 from sfumato.checkpoint.gguf.vocabulary import stop_ids_from_keys, tokenizer_from_keys
 from sfumato.config import check_integer
 from sfumato.errors import CheckpointError, OptionError
@@ -37,13 +37,11 @@ class GgufFile(Checkpoint):
             self._names, self.tensors = TensorNames(self.architecture.gguf_names), {}
             self._stand_ins = self.architecture.gguf_stand_ins(self._entries)
             self._entries |= {usual: self._entries[own] for usual, own in self._stand_ins.items()}
-            for name, (_, entry) in self._entries.items():
-                if ours := self._names.in_folder(name):
-                    self.tensors[ours] = Stored(entry.shape, TYPES[entry.code])
-            if EMBEDDING not in self._entries:
-                raise CheckpointError(f"{path} lacks tensor {EMBEDDING}")
             shapes = {name: entry.shape for name, (_, entry) in self._entries.items()}
             self.config = self.architecture.config_from_keys(self.keys, shapes)
+            for name, (_, entry) in self._entries.items():
+                if (ours := self._names.in_folder(name)) and not self.architecture.is_unused(self.config, ours):
+                    self.tensors[ours] = Stored(entry.shape, TYPES[entry.code])
             used = {ROPE_DIVISORS, *self._stand_ins.values()}
             if unknown := [name for name in shapes if name not in used and not self._names.in_folder(name)]:
                 raise CheckpointError(f"{path} has an unexpected tensor {unknown[0]:.80}")

@@ -27,6 +27,16 @@ class OwnKeys:
     def integer(self, name: str, default: int | None = None, most: int = 1 << 24) -> int:
         return check_integer(self.prefix + name, self._get(name, default), 1, most)
 
+    def count(self, name: str, most: int = 1 << 24) -> int:
+        """Of something that a model may lack."""
+        return check_integer(self.prefix + name, self._get(name, 0), 0, most)
+
+    def flags(self, name: str, layers: int) -> tuple[bool, ...]:
+        each = self.values.get(name)
+        if not isinstance(each, list) or len(each) != layers or any(one not in (0, 1) for one in each):
+            raise OptionError(f"{self.prefix}{name} must list true or false for each of the {layers} layers")
+        return tuple(map(bool, each))
+
     def number(self, name: str, low: float, high: float, default: float | None = None) -> float:
         return check_number(self.prefix + name, self._get(name, default), low, high)
 
@@ -52,6 +62,8 @@ class OwnKeys:
         return size
 
     def vocab(self, shapes: Shapes) -> int:
+        if EMBEDDING not in shapes:
+            raise OptionError(f"it lacks tensor {EMBEDDING}")
         rows = check_integer("the number of rows in the embedding", shapes[EMBEDDING][0], 1, 1 << 24)
         if (stated := self.values.get("vocab_size", rows)) != rows:
             raise OptionError(f"{self.prefix}vocab_size is {stated!r:.40}, but the embedding has {rows} rows")

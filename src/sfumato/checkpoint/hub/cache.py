@@ -8,7 +8,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from sfumato.checkpoint.files import read_json
 from sfumato.checkpoint.hub.layout import is_whole, storage
-from sfumato.checkpoint.hub.names import Name, gguf_files
+from sfumato.checkpoint.hub.names import Name, gguf_files, is_companion, is_drafter
 from sfumato.checkpoint.hub.pulled import pulled
 from sfumato.errors import CheckpointError
 
@@ -16,7 +16,7 @@ from sfumato.errors import CheckpointError
 COMPANIONS = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def cached(name: Name) -> Path | None:
+def cached(name: Name, drafter: bool = False) -> Path | None:
     """A whole copy. A GGUF repository without a tag means its first file on record, or else the only one here."""
     files: dict[str, Path] = {}
     for snapshot in _snapshots(storage(name.repository)):
@@ -24,9 +24,15 @@ def cached(name: Name) -> Path | None:
             return snapshot
         for path in filter(is_whole, snapshot.rglob("*.[gG][gG][uU][fF]")):
             files.setdefault(path.relative_to(snapshot).as_posix(), path)
-    if name.tag is None and (own := [one for one in pulled() if one.name.repository == name.repository]):
+    # The cache may hold only the other of a model and its drafter.
+    if drafter:
+        files = {file: path for file, path in files.items() if is_drafter(file) or is_drafter(name.repository)}
+    elif not is_drafter(name.tag or ""):
+        files = {file: path for file, path in files.items() if not is_companion(file)}
+    own = [] if drafter or name.tag else [one for one in pulled() if one.name.repository == name.repository]
+    if own:
         return files.get(own[0].file)
-    return files[found[0]] if len(found := gguf_files(files, name.tag)) == 1 else None
+    return files[found[0]] if len(found := gguf_files(files, name.tag, drafter)) == 1 else None
 
 
 def lacking(repository: str, snapshot: Path) -> list[str]:

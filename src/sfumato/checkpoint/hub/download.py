@@ -80,11 +80,11 @@ class Download:
         return self.path
 
 
-def look_up(name: Name, known: Architectures) -> Download:
+def look_up(name: Name, known: Architectures, drafter: bool = False) -> Download:
     """Writes nothing to the cache."""
     files = _list_files(name.repository)
     if name.tag or (gguf_files(files) and not files.keys() & {SINGLE, INDEX}):
-        return _gguf(name, files, known)
+        return _gguf(name, files, known, drafter)
     return _folder(name, files, known)
 
 
@@ -134,10 +134,10 @@ def _checked(digest: str | None) -> str:
     return digest
 
 
-def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures) -> Download:
+def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures, drafter: bool) -> Download:
     if not (choices := tags(files)):
         raise CheckpointError(f"{name.repository} has no GGUF files; name it without :{name.tag}")
-    if len(found := gguf_files(files, name.tag)) != 1:
+    if len(found := gguf_files(files, name.tag, drafter)) != 1:
         problem = f"has no {name.tag} file" if name.tag else "has several GGUF files"
         raise CheckpointError(f"{name.repository} {problem}; give {name.repository}:TYPE, with one of {choices}")
     if absent := [one for one in parts(found[0]) if one not in files]:

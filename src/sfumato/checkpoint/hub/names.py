@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.+-]*))?", re.ASCII)
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+_COMPANION = re.compile(r"(^|/)(mtp|dflash)[-/]", re.IGNORECASE)
+_DRAFTER = re.compile(r"(?<![a-z])(mtp|dflash|assistant)(?![a-z])", re.IGNORECASE)
 
 
 class Name(NamedTuple):
@@ -21,14 +23,31 @@ class Name(NamedTuple):
         return f"{self.repository}:{self.tag}" if self.tag else self.repository
 
 
-def gguf_files(files: Iterable[str], tag: str | None = None) -> list[str]:
-    """One for each model: no image projector, and no part but the first. With a tag, the plainest name that has it."""
+def gguf_files(files: Iterable[str], tag: str | None = None, drafter: bool = False) -> list[str]:
+    """One for each model: no image projector, and no part but the first. With a tag, the plainest name that has it.
+
+    A repository may hold a model and its drafter. Files of the other kind count only if the tag names them.
+    """
     models = [file for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower()]
     models = sorted(file for file in models if not (part := _PART.search(file)) or int(part[1]) == 1)
+    if drafter:
+        models = [file for file in models if is_drafter(file)] or models
+    elif not is_drafter(tag or ""):
+        models = [file for file in models if not is_companion(file)] or models
     if tag is None:
         return models
     ending = re.compile(rf"(^|[-.]){re.escape(tag.lower().removesuffix('.gguf'))}$")
     return sorted((file for file in models if ending.search(stem(file).lower())), key=len)[:1]
+
+
+def is_drafter(file: str) -> bool:
+    """By its name."""
+    return bool(_DRAFTER.search(file))
+
+
+def is_companion(file: str) -> bool:
+    """A drafter under llama.cpp's name for one that lies among its model's files. A model may be an "assistant" too."""
+    return bool(_COMPANION.search(file))
 
 
 def tags(files: Iterable[str]) -> str:

@@ -14,7 +14,6 @@ import typer
 
 from sfumato.cli.eval_selection import Selection
 from sfumato.cli.eval_trace import TraceRecorder
-from sfumato.cli.model_files import model_files
 from sfumato.cli.options import ModelOptions, WritingOptions, with_option_groups
 from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.table import Table
@@ -53,11 +52,12 @@ class EvalOptions(WritingOptions):
     def modes_for(self, llm: "LLM") -> list[str]:
         from sfumato.evals.evaluator import MODES
 
-        modes = self.modes() or ["diffusion" if llm.processor.config.canvas else "causal"]
+        processor = llm.processor
+        modes = self.modes() or ["verified" if processor.has_drafter else processor.modes[0]]
         if modes == ["all"]:
-            modes = list(MODES) if llm.processor.config.canvas else ["causal"]
-        for mode in (mode for mode in modes if mode != "causal"):
-            llm.processor.require_canvas(f"--mode {mode}")
+            modes = list(MODES) if processor.config.canvas else [*processor.modes]
+        for mode in modes:
+            processor.require_mode(MODES[mode]["mode"], f"--mode {mode}")
         if vars(self)["temperature"] is not None and {"causal", "verified"}.isdisjoint(modes):
             complain("--temperature acts only in the causal and verified modes")
         return modes
@@ -86,7 +86,7 @@ def evaluate(
     if named and not harness and not any({"all", *task.modes} & set(named) for task in tasks):
         raise OptionError(_no_such_mode(tasks))
     with ExitStack() as stack:
-        inputs = chain(selection.inputs(harness), model_files(model.model, model.adapter))
+        inputs = chain(selection.inputs(harness), model.files())
         log = stack.enter_context(Trace(trace, inputs)) if trace else None
         llm = model.load()
         modes = options.modes_for(llm)
@@ -106,7 +106,8 @@ def evaluate(
             for note in dict.fromkeys(note for score in scores for note in _notes(score)):
                 complain(note)
             if as_json and scores:
-                setup = {"model": model.model, "adapter": model.adapter, "backend": llm.backend}
+                setup = {"model": model.model, "adapter": model.adapter, "drafter": model.drafter}
+                setup |= {"backend": llm.backend}
                 print(
                     json.dumps(setup | {"fallbacks": llm.fallbacks, "results": list(map(asdict, scores))}), flush=True
                 )

@@ -38,7 +38,7 @@ def pull(
 ) -> None:
     """Download the model, by default in the release that fits this machine."""
     from sfumato.checkpoint import hub
-    from sfumato.models import FAMILIES
+    from sfumato.models import FAMILIES, DraftConfig, open_checkpoint
     from sfumato.ops import choose_device
 
     where = choose_device(device)
@@ -62,7 +62,9 @@ def pull(
         if dry_run or not (yes or not download.missing or _confirmed()):
             return _say("Nothing was downloaded.")
         path = download.fetch()
-    if path and not dry_run:
+    if path and not dry_run and isinstance(open_checkpoint(path).config, DraftConfig):
+        _say(f"Ready: {path}\nIt is a drafter: give --drafter {name} with its model.")
+    elif path and not dry_run:
         usual = hub.remember(path, default)
         _say(f"Ready: {path}")
         if usual.path == path:
@@ -128,11 +130,14 @@ def _list(device: "torch.device") -> None:
 
 def _describe(download: "Download", device: "torch.device") -> None:
     """What does not fit may still be wanted, for `sfumato quantize` or another machine."""
-    plan = _plan(device, download.packed_bytes, download.formats, download.config)
-    if isinstance(plan, OptionError):
-        complain(f"warning: as it is, it does not fit: {plan}")
-    else:
-        _say("\n".join(plan.lines()))
+    from sfumato.models import DraftConfig
+
+    if not isinstance(download.config, DraftConfig):  # which is planned with its model
+        plan = _plan(device, download.packed_bytes, download.formats, download.config)
+        if isinstance(plan, OptionError):
+            complain(f"warning: as it is, it does not fit: {plan}")
+        else:
+            _say("\n".join(plan.lines()))
     if download.missing:
         sizes = f"{file_size(download.missing)} of {file_size(download.size)}"
         _say(f"To download: {sizes}. If it is cut short, run this again.")

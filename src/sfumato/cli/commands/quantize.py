@@ -97,7 +97,7 @@ def _plan(config: "ModelConfig", recipe: str) -> dict[str, tuple[str, int]]:
     from sfumato.quant import RECIPES, recipe_for
 
     return {
-        name: (recipe_for(RECIPES[recipe], config).get(slot.role, "f32"), math.prod(shape))
+        name: (recipe_for(RECIPES[recipe], config).get(slot.packed_as or slot.role, "f32"), math.prod(shape))
         for slot in slots(config)
         for name, shape in slot.parts.items()
     }

@@ -12,7 +12,6 @@ import typer
 
 from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.json_files import read_tools
-from sfumato.cli.model_files import model_files
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, form_option, with_option_groups
 from sfumato.cli.prompts import note_unread_input, read_prompt
 from sfumato.cli.render.show import show_reply
@@ -79,7 +78,7 @@ def run(
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": read_prompt(prompt, file)})
     with ExitStack() as stack:
-        inputs = chain((file, options.schema, options.tools), model_files(model.model, model.adapter))
+        inputs = chain((file, options.schema, options.tools), model.files())
         log = stack.enter_context(Trace(trace, inputs)) if trace else None
         llm = model.load()
         options.note_unused(llm)

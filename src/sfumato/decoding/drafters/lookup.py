@@ -6,6 +6,7 @@ from sfumato.decoding.autoregressive import forced
 from sfumato.decoding.cost import PassCost
 from sfumato.decoding.decoder import DecodeState
 from sfumato.decoding.drafters import Drafter
+from sfumato.decoding.drafters.acceptance import Acceptance
 from sfumato.decoding.passes import Task
 from sfumato.outputs import Draft
 
@@ -25,18 +26,18 @@ class PromptLookup(Drafter):
         super().__init__(state)
         self._text = ""  # a character for each token, so that the search runs in C
         self._guess, self._matched = list[int](), 0
-        self._held, self._seen = [0.0] * len(_PRIOR), [0.0] * len(_PRIOR)
-        self._seconds = PassCost(state.runner.model).seconds
+        self._acceptance, self._cost = Acceptance(_PRIOR, _PRIOR_WEIGHT, _MEMORY), PassCost(state.runner.model)
 
     def propose(self) -> Task[Draft, list[int]]:
         yield from ()  # it needs no pass
         new = self.state.context[len(self._text) :]
-        self._learn(new)
+        self._acceptance.learn(self._kinds(), self._guess, new)
         self._text += "".join(map(chr, new))
         self._matched, end = self._match()
         # A match that runs into the text's end is a repeat, which would go on.
         self._guess = [*islice(cycle(self.state.context[end : end + _MAX_DRAFT]), _MAX_DRAFT)]
-        return forced(self.state) or self._guess[: self._worthwhile()]
+        count = self._acceptance.worthwhile(self._kinds(), lambda count: self._cost.seconds(count + 1), _MIN_GAIN)
+        return forced(self.state) or self._guess[:count]
 
     def _match(self) -> tuple[int, int]:
         """The length of the longest end of the text that has occurred before, and where it last ended."""
@@ -47,24 +48,8 @@ class PromptLookup(Drafter):
                 length += 1
         return length, end
 
-    def _learn(self, tokens: list[int]) -> None:
-        for length, (guess, token) in enumerate(zip(self._guess, tokens, strict=False), self._matched):
-            kind = _kind(length)
-            self._held[kind] = _MEMORY * self._held[kind] + (guess == token)
-            self._seen[kind] = _MEMORY * self._seen[kind] + 1
-            if guess != token:
-                break
-
-    def _worthwhile(self) -> int:
-        """The length of draft that should give the most tokens a second."""
-        best, speed, chance, tokens = 0, _MIN_GAIN / self._seconds(1), 1.0, 1.0
-        for count in range(1, len(self._guess) + 1):
-            kind = _kind(self._matched + count - 1)
-            chance *= (self._held[kind] + _PRIOR_WEIGHT * _PRIOR[kind]) / (self._seen[kind] + _PRIOR_WEIGHT)
-            tokens += chance
-            if (own := tokens / self._seconds(count + 1)) > speed:
-                best, speed = count, own
-        return best
+    def _kinds(self) -> list[int]:
+        return [_kind(self._matched + n) for n in range(len(self._guess))]
 
 
 def _kind(length: int) -> int:

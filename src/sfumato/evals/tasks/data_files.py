@@ -16,7 +16,9 @@ from sfumato.text.fields import expect
 from sfumato.text.messages import read_turns
 
 
-def data_tasks(path: Path, schema: dict[str, Any] | None, system: str | None, limit: int | None) -> list[Task]:
+def data_tasks(
+    path: Path, schema: dict[str, Any] | None, system: str | None, limit: int | None, must_score: bool = True
+) -> list[Task]:
     """The rows as they are; and those with a schema, or all if `schema` is given, once more with it enforced."""
     validator_of: Callable[[str], Callable[[str], bool]] = cache(lambda spelled: validator(json.loads(spelled)))
     free, enforced = list[Sample](), list[Sample]()
@@ -26,7 +28,7 @@ def data_tasks(path: Path, schema: dict[str, Any] | None, system: str | None, li
         try:
             row_schema = schema if own is None else expect(own, dict, "schema")
             is_valid = None if row_schema is None else validator_of(json.dumps(row_schema))
-            expected = _expected(row, has_schema=row_schema is not None)
+            expected = _expected(row, may_lack=row_schema is not None or not must_score)
         except SfumatoError as error:
             raise DataError(f"{row.where}: {error}") from None
         preamble = [{"role": "system", "content": system}] if system and row.messages[0]["role"] != "system" else []
@@ -45,11 +47,11 @@ def _unused(row: Row) -> list[str]:
     return [name for name in row.unread() if name != "schema"] + ["reasoning of the response"] * has_thought
 
 
-def _expected(row: Row, has_schema: bool) -> str | None:
+def _expected(row: Row, may_lack: bool) -> str | None:
     if not row.messages:
         raise DataError("plain text has no prompt to answer; a row needs a prompt or messages")
     if row.response is None:
-        if not has_schema:
+        if not may_lack:
             raise DataError("there is nothing to score the reply by; give the row a response or a schema")
         return None
     answer = read_turns([*row.messages, row.response])[-1]

@@ -10,7 +10,7 @@ import torch
 
 from sfumato.checkpoint import Stored
 from sfumato.config import ModelConfig
-from sfumato.models import held_format, slots
+from sfumato.models import DraftConfig, held_format, slots
 from sfumato.ops.formats import any_quantised
 from sfumato.quant import RECIPES, Recipe, Role, bytes_a_value, format_of
 
@@ -23,6 +23,9 @@ class Footprint:
     rest: int
     largest_read: int  # the largest tensor of a layer, as the file holds it. An embedding is read while memory is empty
     formats: Mapping[Role | None, frozenset[str]]  # of each role that has packed weights
+    table: int = 0  # what stays in host memory whatever the device; it is part of `rest`
+    table_read: int = 0  # that as the file holds it, if it is held otherwise
+    drafter: DraftConfig | None = None  # its weights are part of `rest` too
 
     @property
     def total(self) -> int:
@@ -37,15 +40,17 @@ class Footprint:
         cls, config: ModelConfig, dtype: torch.dtype, recipe: Recipe, tensors: Mapping[str, Stored] | None = None
     ) -> Self:
         """From a checkpoint's table of tensors. Without one, the weights are taken to be bfloat16."""
-        experts, rest, largest = [0] * len(config.layers), 0, 0
+        experts, rest, largest, table, table_read = [0] * len(config.layers), 0, 0, 0, 0
         formats = defaultdict[Role | None, frozenset[str]](frozenset)
         plain = format_of(torch.empty(0, dtype=dtype))
         for slot in slots(config):
             for name, shape in slot.parts.items():
                 stored = "bf16" if tensors is None else tensors[name].format
-                held = held_format(stored, shape[-1], slot.role, dtype, recipe)
+                held = held_format(stored, slot, dtype, recipe)
                 size = _bytes(shape, held or plain)
-                if slot.role:
+                if slot.on_host:
+                    table, table_read = size, _bytes(shape, stored) * (stored != (held or plain))
+                elif slot.role:
                     formats[slot.role] |= {held or plain}
                 if slot.experts_of is None:
                     rest += size
@@ -53,7 +58,8 @@ class Footprint:
                     experts[slot.experts_of] += size
                 if slot.role != "embedding":
                     largest = max(largest, _bytes(shape, stored))
-        return cls(tuple(experts), rest, largest, {role: own for role, own in formats.items() if own != {plain}})
+        packed = {role: own for role, own in formats.items() if own != {plain}}
+        return cls(tuple(experts), rest, largest, packed, table, table_read)
 
     @classmethod
     def estimate(cls, config: ModelConfig, total_bytes: int) -> Self:
@@ -62,7 +68,9 @@ class Footprint:
         share = total_bytes / even.total
         experts = tuple(int(size * share) for size in even.experts)
         formats = {role: frozenset([format]) for role, format in RECIPES["q8_0"].items()}  # only "quantised" is meant
-        return cls(experts, total_bytes - sum(experts), int(even.largest_read * share), formats)
+        return cls(
+            experts, total_bytes - sum(experts), int(even.largest_read * share), formats, int(even.table * share)
+        )
 
 
 def _bytes(shape: tuple[int, ...], format: str) -> int:

@@ -45,6 +45,8 @@ class Plan:
     reading: int  # tensors on their way to a card
     cpu_weights: int = 0  # every expert again, where the tuner gives some to the CPU's kernels
     lacks_cpu_room: bool = False
+    host_table: int = 0  # the per-layer embeddings, where the device has memory of its own
+    packing: int = 0  # what the host needs while it packs those, before all else is read
 
     @property
     def host_layers(self) -> int:
@@ -65,7 +67,8 @@ class Plan:
     @property
     def on_host(self) -> int:
         pinned = self.host_weights + self.host_weights // 50  # a chunk's end is too short for an expert
-        return self.on_device if self.free.card is None else self.program + pinned + self.cpu_weights + self.reading
+        beside = self.program + pinned + self.cpu_weights + self.reading + self.host_table
+        return max(self.on_device if self.free.card is None else beside, self.program + self.packing)
 
     @property
     def fits(self) -> bool:
@@ -77,6 +80,8 @@ class Plan:
         lines = [f"context {self.context:,} on {self.device}: {self._parts} = {_gib(self.on_device)}{of}"]
         if self.host_experts:
             lines.append(f"{self.cost}; the host needs {_gib(self.on_host)} in all")
+        elif self.host_table:
+            lines.append(f"the per-layer embeddings stay in host memory: {_gib(self.host_table)}")
         return lines
 
     @property
@@ -97,6 +102,9 @@ class Plan:
                 f"needs {_gib(self.on_device)} ({self._parts}){even}, "
                 f"but {self.device} has {_gib(self._device_free)} free"
             )
+        if self.on_host == self.program + self.packing:
+            free = _gib(self.free.host)
+            return f"needs {_gib(self.on_host)} to pack its per-layer embeddings, but the host has {free} free"
         experts = f", {_gib(self.host_weights)} of it for experts" if self.host_experts else ""
         return (
             f"needs {_gib(self.on_host)} of host memory{experts}, beside the {_gib(self._device_free)} free on "
@@ -174,14 +182,20 @@ def _plan(
     host_experts: int,
     context: int,
 ) -> Plan:
+    draft_layers = footprint.drafter.cached_layers if footprint.drafter else ()
     away = [size * host_experts // config.experts for size in footprint.experts if size]
-    cache = cache_bytes(config, context, chunk_for(device), cache_dtype, slots)
+    cache = cache_bytes(config, context, chunk_for(device), cache_dtype, slots, draft_layers)
     # While a tensor is read and laid out it exists several times over, but the cache has not been made yet.
     reading = 2 * footprint.largest_read
     loading = 2 * reading * (device.type != "cpu") + reading * (free.card is None)  # on a GPU, and on the host
-    workspace = max(workspace_bytes(config, context, backend, device, dtype, slots), loading - cache)
+    workspace = max(workspace_bytes(config, context, backend, device, dtype, slots, footprint.drafter), loading - cache)
     weights, program = footprint.total - sum(away) + max(away, default=0), program_bytes(config, context, device)
-    return Plan(config, device, free, context, host_experts, weights, cache, workspace, program, sum(away), reading)
+    table, packing = (
+        footprint.table * (free.card is not None),
+        footprint.table_read and footprint.table_read + footprint.table,
+    )
+    sizes = weights - table, cache, workspace, program, sum(away), reading
+    return Plan(config, device, free, context, host_experts, *sizes, host_table=table, packing=packing)
 
 
 def _with_cpu_copy(planned: Plan, footprint: Footprint, ops: Ops | None) -> Plan:

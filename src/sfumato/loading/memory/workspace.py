@@ -4,6 +4,9 @@ import torch
 
 from sfumato.config import ModelConfig
 from sfumato.loading.memory.free import INTERPRETER
+from sfumato.models import DraftConfig
+from sfumato.models.gemma4 import Gemma4Config
+from sfumato.runners.draft_runner import HEAD_ROWS
 from sfumato.runners.model_runner import FEW_ROWS, chunk_for, graph_rows
 
 _TILE = (
@@ -17,7 +20,13 @@ _PROMPT_A_TOKEN = 512  # the text, the tokenizer's working copy of it, and lists
 
 
 def workspace_bytes(
-    config: ModelConfig, context: int, backend: str, device: torch.device, dtype: torch.dtype, slots: int = 1
+    config: ModelConfig,
+    context: int,
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    slots: int = 1,
+    drafter: DraftConfig | None = None,
 ) -> int:
     """Only a chunk of a prompt is worked on at a time, so beyond a chunk this does not grow with the context."""
     chunk, logits = max(config.lookahead, min(chunk_for(device), context)), config.lookahead * config.vocab
@@ -36,6 +45,8 @@ def workspace_bytes(
         scores = chunk * (context + config.lookahead) * max(kind.heads for kind in config.layers)
         tile = min(_TILE, max(scores, config.vocab * config.hidden))
         total = max(4, dtype.itemsize) * (chunk * _values_a_row(config) + 6 * logits + 4 * tile)
+    if drafter:  # its logits, in graphs and outside them, and the taps before and after they are joined
+        total += 4 * 3 * HEAD_ROWS * config.vocab + 2 * chunk * len(drafter.taps) * config.hidden * dtype.itemsize
     return total if device.type == "cpu" else int(_GPU_SLACK * total) + _GPU_FIXED
 
 
@@ -49,4 +60,5 @@ def _values_a_row(config: ModelConfig) -> int:
     """As if all of one layer's activations were alive together."""
     attention = max(sum(kind.widths) + 2 * kind.widths[0] for kind in config.layers)
     experts = config.top_k * (config.hidden + 2 * config.expert_width)
-    return attention + experts + 3 * config.mlp_width + 8 * config.hidden
+    per_layer = 4 * len(config.layers) * config.per_layer_width if isinstance(config, Gemma4Config) else 0
+    return attention + experts + per_layer + 3 * max(config.mlp_widths) + 8 * config.hidden

@@ -35,10 +35,10 @@ def cases_for(
     for count in rows or (usual + [5, 500, 1001] * (device.type == "cuda")):
         yield from norms.cases(make, count)
         yield from matmuls.cases(make, count)
-        for kind in dict.fromkeys(config.layers):
+        for kind in config.attention_kinds:
             yield from attention.cases(make, kind, count, requests)
     # On a short canvas the matmuls run the kernels of a whole one. Attention and the head split their work anew.
-    for count, kind in product(() if rows else config.short_canvases, dict.fromkeys(config.layers)):
+    for count, kind in product(() if rows else config.short_canvases, config.attention_kinds):
         yield from attention.cases(make, kind, count, requests)
     yield from head.cases(make)
 

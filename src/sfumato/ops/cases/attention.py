@@ -30,10 +30,12 @@ def cases(make: Inputs, kind: AttentionConfig, tokens: int, requests: int, conte
         def store(ops: Ops, pages: Pages = pages) -> list[Operand]:
             keys, values = (t.to(ops.cache_dtype, copy=True) for t in pages[:2])
             stored = ops.store(*on(ops, (projected, heads, pages._replace(keys=keys, values=values))))
-            return [stored, *(t.flatten(0, 1).nan_to_num(7) for t in (keys, values))]
+            return [*[stored] * bool(kind.heads), *(t.flatten(0, 1).nan_to_num(7) for t in (keys, values))]
 
         yield make.case("store", label, store)
-        for causal in (False, True) if tokens <= make.config.canvas else (True,):
+        if not kind.heads:
+            continue
+        for causal in (False, True) if tokens <= make.config.two_way_rows else (True,):
             inputs = queries, pages, causal, reader, kind.value_norm
             yield make.simple("attend", label + ", causal" * causal, inputs, format)
 

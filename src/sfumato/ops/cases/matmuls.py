@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -19,21 +19,22 @@ from sfumato.quant import Role
 
 def cases(make: Inputs, rows: int) -> Iterator[Case]:
     config, hidden = make.config, make.config.hidden
-    for kind in dict.fromkeys(config.layers):
-        for out, width in ((sum(kind.widths), hidden), (hidden, kind.widths[0])):
-            for format in make.choices("dense", width):
-                inputs = make.operand(format, rows, width), make.matrix("dense", format, out, width)
-                yield make.simple("linear", describe(f"{rows} x {width} -> {out}", format), inputs, format)
+    each = (((sum(kind.widths), hidden), (hidden, kind.widths[0])) for kind in config.layers)
+    for out, width in dict.fromkeys(chain(*each)):
+        for format in make.choices("dense", width):
+            inputs = make.operand(format, rows, width), make.matrix("dense", format, out, width)
+            yield make.simple("linear", describe(f"{rows} x {width} -> {out}", format), inputs, format)
     # A file may give values more bits than queries and keys.
     (usual, *finer), (*above, values) = make.choices("dense", hidden), config.layers[0].widths
-    for format in finer:
+    for format in finer if above else ():
         parts = [make.matrix("dense", f, out, hidden) for f, out in ((usual, sum(above)), (format, values))]
         stacked = make.operand(None, rows, hidden), Stacked(parts)
         yield make.simple("linear", describe(f"{rows} rows, stacked", usual, format), stacked, usual, format)
 
-    for pair in _pairs(make, "dense", config.mlp_width):
-        x, weights = make.operand(pair[0], rows, hidden), _mlp(make, "dense", pair, config.mlp_width)
-        yield make.simple("mlp", describe(f"{rows} rows", *pair), (x, *weights, config.activation), *pair)
+    for width in dict.fromkeys(config.mlp_widths):
+        for pair in _pairs(make, "dense", width):
+            x, weights = make.operand(pair[0], rows, hidden), _mlp(make, "dense", pair, width)
+            yield make.simple("mlp", describe(f"{rows} rows", *pair), (x, *weights, config.activation), *pair)
     if config.experts:
         for pair in _pairs(make, "experts", config.expert_width):
             yield _experts(make, rows, pair)

@@ -19,16 +19,20 @@ def cases(make: Inputs, rows: int) -> Iterator[Case]:
     if not config.experts:
         x[1:2, hidden // 3] = 2e4  # as in a Llama's first token
 
-    def add(gain: Tensor | None, *readers: Reader) -> Case:
+    def add(gain: Tensor | None, *readers: Reader, scalar: Tensor | None = None) -> Case:
         def call(ops: Ops) -> list[Operand]:
-            stream, outs = ops.add_and_norm(*on(ops, (x, branch, gain, readers)))
+            stream, outs = ops.add_and_norm(*on(ops, (x, branch, gain, readers, scalar)))
             return [stream, *outs]
 
         return make.case("add_and_norm", f"{label}, {len(readers)} readers", call, *formats)
 
-    yield add(gains[0], dense, experts, plain) if config.experts else add(None, dense)
-    if not config.experts:
-        yield add(None, plain)  # the last layer's, which the head reads
+    if config.experts:
+        yield add(gains[0], dense, experts, plain)
+    elif config.sandwich_norms:
+        yield from (add(gains[0], *readers) for readers in ([dense], []))
+        yield from (add(gains[0], reader, scalar=make.gain(1)) for reader in (dense, plain))
+    else:
+        yield from (add(None, reader) for reader in (dense, plain))  # the head reads the last layer's
     for reader, format in ((dense, formats[0]), (plain, None)):
         yield make.simple("norm", label, (x, reader), format)
         if config.experts:

@@ -38,6 +38,7 @@ class Machine:
         x: _Array,
         branch: _Array,
         gain: _Array | None,
+        scalar: _Array | None,
         gains: Sequence[_Array],
         eps: float,
         out: _Array,

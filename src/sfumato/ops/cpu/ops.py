@@ -123,11 +123,13 @@ class CpuOps(Ops):
         return out
 
     def add_and_norm(
-        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader]
+        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader], scalar: Tensor | None = None
     ) -> tuple[Tensor, list[Operand]]:
         out, normed = _floats(*x.shape), [_floats(*x.shape) for _ in readers]
         gains, results = [array(reader.gain) for reader in readers], [each.numpy() for each in normed]
-        self._machine.add_and_norm(array(x), array(branch), _optional(gain), gains, self.eps, out.numpy(), results)
+        self._machine.add_and_norm(
+            array(x), array(branch), _optional(gain), _optional(scalar), gains, self.eps, out.numpy(), results
+        )
         return out, [*normed]
 
     def merge_and_norm(

@@ -16,13 +16,13 @@ MAX_SPLITS = 16
 
 
 def store(card: Card, projected: Tensor, heads: Heads, pages: Pages, eps: float) -> Tensor:
-    (rows, width), (_, page, kv_heads, size) = projected.shape, pages.keys.shape
+    (rows, width), (_, page, _, size), kv_heads = projected.shape, pages.keys.shape, heads.kv_heads
     queries = card.empty(projected.dtype, rows, heads.query_heads, size)
     card.launch(
-        kernels.store, (rows, 3), projected, heads.query_gain, heads.key_gain, heads.bias, heads.cos, heads.sin,
-        queries, pages.keys, pages.values, pages.table, pages.lengths,
-        rows // len(pages.lengths), pages.table.stride(0), eps, heads.query_heads, kv_heads, size, width, page,
-        heads.value_norm, heads.scale, num_warps=8 if size > 256 else 4,
+        kernels.store, (rows, 3 if kv_heads else 1), projected, heads.query_gain, heads.key_gain, heads.bias,
+        heads.cos, heads.sin, queries if heads.query_heads else None, pages.keys, pages.values, pages.table,
+        pages.lengths, rows // len(pages.lengths), pages.table.stride(0), eps, heads.query_heads, kv_heads, size, width,
+        page, heads.value_norm, heads.scale, num_warps=8 if size > 256 else 4,
     )  # fmt: skip
     return queries
 

@@ -104,12 +104,12 @@ class TritonOps(Ops):
         return out
 
     def add_and_norm(
-        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader]
+        self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader], scalar: Tensor | None = None
     ) -> tuple[Tensor, list[Operand]]:
         stream, outs = self.card.empty(x.dtype, *x.shape), [self._operand(x, reader) for reader in readers]
         each = [tensor for reader, out in zip(readers, outs, strict=True) for tensor in (reader.gain, *parts(out))]
         absent = [None] * (9 - len(each))
-        self._by_row(norms.add_and_norm, x, branch, gain, stream, *each, *absent, self.eps, x.shape[1])
+        self._by_row(norms.add_and_norm, x, branch, gain, scalar, stream, *each, *absent, self.eps, x.shape[1])
         return stream, outs
 
     def merge_and_norm(

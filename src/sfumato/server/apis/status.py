@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from sfumato.decoding import DECODERS
 from sfumato.params import options_of
 from sfumato.server.service import Service, service_of
 from sfumato.server.wire import Json
@@ -60,7 +59,7 @@ def _card(service: Service) -> dict[str, Any]:
         "owned_by": "sfumato",
         "context_length": context,
         "max_model_len": context,
-        "modes": ["auto", *(mode for mode, decoder in DECODERS.items() if has_canvas or not decoder.needs_canvas)],
+        "modes": ["auto", *service.processor.modes],
         # Mercury's
         "name": name,
         "description": _DESCRIPTION,

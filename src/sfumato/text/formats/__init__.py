@@ -1,11 +1,12 @@
 """One module for each chat format, and the choice between them."""
 
+import re
 import warnings
 
 from sfumato.errors import FallbackWarning
 from sfumato.text.formats.base import ChatFormat, Plain
 from sfumato.text.formats.chatml import ChatML
-from sfumato.text.formats.gemma4 import Gemma4
+from sfumato.text.formats.gemma4 import Dialect, Gemma4
 from sfumato.text.formats.llama3 import Llama3
 from sfumato.text.formats.source import Source, UnknownTemplate
 from sfumato.text.tokenizer import Tokenizer
@@ -13,16 +14,20 @@ from sfumato.text.tokenizer import Tokenizer
 __all__ = ["ChatFormat", "chat_format_for"]
 
 _BY_TEMPLATE: tuple[type[ChatML | Llama3], ...] = (ChatML, Llama3)
+_EMPTY_THOUGHT = re.compile(r"<\|channel>thought(\\n|\r?\n)<channel\|>")
 
 
-def chat_format_for(tokenizer: Tokenizer, template: str | None) -> ChatFormat:
+def chat_format_for(tokenizer: Tokenizer, template: str | None, dialect: Dialect = Dialect.DIFFUSION) -> ChatFormat:
     """The format that `template` describes. A model with an unknown one, or none, still works on token ids.
 
     A template that has a format's markers is refused if it can write any other text, or uses any other input or filter.
     What is left to differ is its logic, so one whose logic is not that of a known template gets a FallbackWarning.
+    `dialect` is that of the model's kind and size, for one with Gemma 4's markers.
     """
     if all(marker in tokenizer for marker in Gemma4.markers):  # no other format has these, and `mini` has no template
-        return Gemma4(tokenizer)
+        if template and dialect is not Dialect.DIFFUSION:
+            dialect = Dialect.LARGE if _EMPTY_THOUGHT.search(template) else Dialect.SMALL
+        return Gemma4(tokenizer, dialect)
     if not template:
         return Plain(tokenizer, "this model has no chat template")
     for kind in _BY_TEMPLATE:

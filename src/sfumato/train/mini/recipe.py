@@ -13,7 +13,8 @@ from sfumato.config import SamplerConfig
 from sfumato.errors import CheckpointError
 from sfumato.evals.tasks import counting, puzzles
 from sfumato.models import DiffusionGemma, export, load_model, open_checkpoint
-from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, gemma_attention, write_checkpoint
+from sfumato.models.diffusion_gemma import DiffusionGemmaConfig, write_checkpoint
+from sfumato.models.gemma4 import gemma_attention
 from sfumato.train.batch import Objective
 from sfumato.train.feed import feed
 from sfumato.train.folder import check_folder, check_still_free, claim_folder

@@ -17,8 +17,9 @@ def store(
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     projected, cos, sin = projected + row * WIDTH, cos + row * (D // 2), sin + row * (D // 2)
     if part == 0:
-        _rotated(projected, bias, 0, queries + row * HEADS * D, query_gain, cos, sin, eps, HEADS, D, SCALE)
-    else:
+        if HEADS > 0:
+            _rotated(projected, bias, 0, queries + row * HEADS * D, query_gain, cos, sin, eps, HEADS, D, SCALE)
+    elif KV_HEADS > 0:
         request = tl.program_id(0) // tokens
         position = tl.load(lengths + request) + tl.program_id(0) % tokens
         page = tl.load(table + request * max_pages + position // PAGE).to(tl.int64)

@@ -18,14 +18,17 @@ def norm(x, gain, out, scales, eps, H: tl.constexpr, HOPPER: tl.constexpr):
 
 @triton.jit
 def add_and_norm(
-    x, branch, gain, stream, gain_a, out_a, scales_a, gain_b, out_b, scales_b, gain_c, out_c, scales_c, eps,
+    x, branch, gain, scalar, stream, gain_a, out_a, scales_a, gain_b, out_b, scales_b, gain_c, out_c, scales_c, eps,
     H: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """The branch's gain and the second and third readers may be None."""
+    """The branch's gain, the scalar and any reader may be None."""
     row, columns, inside = _place(H)
     if gain is not None:
         own = get(gain + columns, inside)
-    a = get(gain_a + columns, inside)
+    if scalar is not None:
+        factor = tl.load(scalar).to(tl.float32)
+    if gain_a is not None:
+        a = get(gain_a + columns, inside)
     if gain_b is not None:
         b = get(gain_b + columns, inside)
     if gain_c is not None:
@@ -35,9 +38,12 @@ def add_and_norm(
     if gain is not None:
         added = _unit(added, eps, H) * own
     values += added
+    if scalar is not None:
+        values *= factor
     put(stream + row * H + columns, values, inside)
     unit = _unit(values, eps, H)
-    _emit(out_a, scales_a, unit * a, H)
+    if gain_a is not None:
+        _emit(out_a, scales_a, unit * a, H)
     if gain_b is not None:
         _emit(out_b, scales_b, unit * b, H)
     if gain_c is not None:

@@ -9,9 +9,12 @@ from sfumato.text.formats.base import ChatFormat, Run, Tools
 from sfumato.text.formats.gemma4 import template
 from sfumato.text.formats.gemma4.markers import MARKER_OF_SIGN, MODEL_LABEL, SIGN, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import declaration
+from sfumato.text.formats.gemma4.template import Dialect
 from sfumato.text.messages import Turn, read_turns, text_only
 from sfumato.text.syntax import ReplySyntax
 from sfumato.text.tokenizer import Tokenizer
+
+__all__ = ["Dialect", "Gemma4"]
 
 _PLACEHOLDERS = {"<|image|>": "images", "<|audio|>": "audio", "<|video|>": "video"}
 
@@ -21,12 +24,15 @@ class Gemma4(ChatFormat):
     markers = tuple(marker.value for marker in Marker)
     can_think = has_tools = True
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect = Dialect.DIFFUSION) -> None:
         super().__init__(tokenizer)
         tokenizer.reserve(self.markers)
         ids = self._ids = {marker: tokenizer.marker(marker.value) for marker in Marker}
-        self.bos, self.pad = ids[Marker.BOS], tokenizer.find("<pad>")
-        self.reply_opening = [ids[Marker.CHANNEL], *tokenizer.encode(THOUGHT_LABEL), ids[Marker.CHANNEL_END]]
+        self.dialect, self.bos, self.pad = dialect, ids[Marker.BOS], tokenizer.find("<pad>")
+        if dialect is Dialect.DIFFUSION:
+            self.reply_opening = [ids[Marker.CHANNEL], *tokenizer.encode(THOUGHT_LABEL), ids[Marker.CHANNEL_END]]
+        else:  # a fine-tune's settings often name only <eos>
+            self.stop_ids = frozenset({ids[Marker.TURN_END], ids[Marker.RESULT]})
         self.syntax = ReplySyntax(
             turn_start=ids[Marker.TURN],
             role_label=MODEL_LABEL,
@@ -46,9 +52,8 @@ class Gemma4(ChatFormat):
 
     def render(self, turns: list[Turn], think: bool, tools: Tools, to_generate: bool) -> Iterator[Run]:
         declarations = "".join(declaration(tool, f"tools[{index}]", to_generate) for index, tool in enumerate(tools))
-        return self._runs(
-            "".join(template.prompt(template.as_written(turns) if to_generate else turns, think, declarations))
-        )
+        turns = template.as_written(turns) if to_generate else turns
+        return self._runs("".join(template.prompt(turns, think, declarations, self.dialect)))
 
     def exchange_ids(
         self, messages: Messages, response: Mapping[str, Any], tools: Messages | None, context: int

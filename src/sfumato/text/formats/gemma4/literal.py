@@ -15,7 +15,7 @@ class LiteralGemma4(Gemma4):
     ) -> tuple[list[int], list[int]]:
         *earlier, turn = read_turns([*messages, response])
         declared = "".join(declaration(tool, f"tools[{at}]", False) for at, tool in enumerate(read_tools(tools)))
-        prompt = "".join(template.prompt(template.words_first(earlier), bool(turn.thought), declared))
+        prompt = "".join(template.prompt(template.words_first(earlier), bool(turn.thought), declared, self.dialect))
         self._check_length(runs := list(self._runs(prompt)), context)
         reply = list(self._runs(template.reply(turn, bool(earlier[-1].results))))
         return self.tokenizer.encode_runs(runs), self.tokenizer.encode_runs(reply)

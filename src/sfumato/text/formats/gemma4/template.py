@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import Enum, auto
 
 from sfumato.text.formats.gemma4.markers import MODEL_LABEL, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import literal
@@ -12,17 +13,27 @@ _OPEN_THOUGHT = Marker.CHANNEL.sign + THOUGHT_LABEL
 _CLOSE_TURN = Marker.TURN_END.sign + "\n"
 
 
-def prompt(turns: list[Turn], think: bool, declarations: str) -> Iterator[str]:
+class Dialect(Enum):
+    """The releases have three templates."""
+
+    DIFFUSION = auto()  # the model writes its own empty thought, and a message after a tool's gets a new heading
+    SMALL = auto()  # E2B and E4B, which write none
+    LARGE = auto()  # the other sizes, whose prompt ends with one
+
+
+def prompt(turns: list[Turn], think: bool, declarations: str, dialect: Dialect) -> Iterator[str]:
     yield Marker.BOS.sign
     final = turns[-1]
     system = turns[0] if turns[0].is_system else None
     if system or think or declarations:
         yield _preamble(system, think, declarations)
-    yield from _dialogue(turns[1:] if system else turns)
+    yield from _dialogue(turns[1:] if system else turns, dialect)
 
     # Calls and their results sit inside the model's turn, so it goes on without a new heading.
     if not (final.calls or final.results):
         yield _OPEN_MODEL_TURN
+        if dialect is Dialect.LARGE and not think:
+            yield _OPEN_THOUGHT + Marker.CHANNEL_END.sign
     elif final.results and think:
         yield _OPEN_THOUGHT
 
@@ -70,13 +81,14 @@ def _preamble(system: Turn | None, think: bool, declarations: str) -> str:
     return f"{Marker.TURN.sign}system\n{switch}{instructions}{declarations}{_CLOSE_TURN}"
 
 
-def _dialogue(turns: list[Turn]) -> Iterator[str]:
+def _dialogue(turns: list[Turn], dialect: Dialect) -> Iterator[str]:
     last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
     for index, turn in enumerate(turns):
         if turn.role != "assistant":
             yield f"{Marker.TURN.sign}{turn.role}\n{''.join(text.strip() for text in turn.texts)}{_CLOSE_TURN}"
             continue
-        if index == 0 or turns[index - 1].role != "assistant" or turns[index - 1].tool_messages:
+        goes_on = index > 0 and turns[index - 1].role == "assistant"
+        if not goes_on or (turns[index - 1].tool_messages and dialect is Dialect.DIFFUSION):
             yield _OPEN_MODEL_TURN
         if turn.thought and index > last_question:
             yield f"{_OPEN_THOUGHT}{turn.thought}\n{Marker.CHANNEL_END.sign}"
