@@ -157,9 +157,8 @@ def speed(options, folder):
                     times[what][name].append(workers[name].submit(ask, what).result())
                 if options.apart:
                     workers.pop(name).shutdown()
-    print(
-        f"{len(config.layers)} layers, {min(options.experts, config.experts)} experts, {options.threads} threads; seconds"
-    )
+    experts = min(options.experts, config.experts)
+    print(f"{len(config.layers)} layers, {experts} experts, {options.threads} threads; seconds")
     for what, sides in times.items():
         ours, theirs = map(statistics.median, sides.values())
         runs = "; ".join(f"{name} {' '.join(f'{t:.3f}' for t in side)}" for name, side in sides.items())

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 from gemmas import assistant, dflash, gemma, load
@@ -9,7 +10,6 @@ from tiny import tiny_checkpoint
 
 from sfumato import SamplingParams
 from sfumato.decoding.drafters.acceptance import Acceptance
-from sfumato.decoding.drafters.model import ModelDrafter
 
 PROMPT = random.Random(0).choices(range(128, 384), k=70)
 SAMPLED = {"temperature": 0.8, "top_k": 64, "top_p": 0.95, "seed": 3, "repetition_penalty": 1.1}
@@ -167,7 +167,8 @@ def test_lookup_as_the_drafter(tmp_path):
 
 def test_the_length_follows_acceptance_and_drafting_stops_while_it_loses(folders, monkeypatch):
     """At about the costs of 26B-A4B and its assistant on a CPU. The drafter is wrong for 100 tokens, and then right."""
-    monkeypatch.setattr(ModelDrafter, "_seconds", lambda _, count: 1 + 0.4 * count)
+    cost = SimpleNamespace(seconds=lambda rows: 0.7 + 0.3 * rows, draft_seconds=lambda count: 0.14 * count)
+    monkeypatch.setattr("sfumato.decoding.drafters.model.PassCost", lambda _: cost)
     llm = load(folders("assistant")[0], "cpu", drafter=folders("assistant")[1])
     runner, options, rows, guesses = llm.engine.runner, SAMPLED | {"max_tokens": 300, "ignore_eos": True}, [], []
     plain = llm.generate(PROMPT, **PLAIN, **options)
@@ -183,5 +184,5 @@ def test_the_length_follows_acceptance_and_drafting_stops_while_it_loses(folders
         rows.append((len(tables[0].ids) - len(PROMPT), len(new[0]))) or forward(tables, new)
     )
     assert llm.generate(PROMPT, **options).token_ids == plain.token_ids
-    assert sum(count - 1 for at, count in rows if at < 100) <= 6 and sum(at < 100 for at in guesses) <= 10
+    assert sum(count - 1 for at, count in rows if at < 100) <= 8 and sum(at < 100 for at in guesses) <= 10
     assert max(count for _, count in rows) > 6 and sum(at > 140 for at, _ in rows) < 35

@@ -42,3 +42,12 @@ def test_each_row_is_penalised_for_the_tokens_before_it():
         for token, count in Counter(reply).items():
             wanted[token] -= 0.25 - 0.125 * count
         assert torch.allclose(ours, wanted)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1.5, "top_k": 20, "top_p": 0.95}])
+def test_a_large_vocabulary_is_sampled_from_its_candidates_as_it_would_be_whole(options):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(200, 32_768, generator=generator).bfloat16().float()  # so that some tie
+    params, uniform = SamplingParams(**options), torch.rand(200, generator=generator)
+    whole = torch.cat([logits, torch.full((200, 1), -torch.inf)], 1)  # which no block divides
+    assert torch.equal(sample(logits, params, uniform), sample(whole, params, uniform))

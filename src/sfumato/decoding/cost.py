@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from sfumato.models import DraftConfig, Model, slots
-from sfumato.models.drafters import AssistantConfig
 from sfumato.ops.expert_cache import BUS_BYTES_A_SECOND, CANVAS_REACH
 from sfumato.quant import FORMATS, Adapted, Role, Weight, format_of
 from sfumato.runners.model_runner import padded_rows
@@ -40,6 +39,7 @@ _DESKTOP_MEMORY, _SERVER_MEMORY = 70, 5  # GB/s: all that two channels give, and
 _REPLAYED, _LAUNCHED, _A_ROW = 3e-5, 1.1e-4, 2e-5  # the last on one thread
 _WITHOUT_GRAPHS = 5e-4  # on a GPU, as estimated
 _HEAD_OPERATIONS = 40  # to sample from one logit
+_SHARING = 0.7  # a few rows favour the same experts: they reach this power of their number times those of one
 
 
 class _Weights(NamedTuple):
@@ -85,6 +85,7 @@ class PassCost:
         config, rows = self._config, padded_rows(self._config, rows) if self._graphs else rows
         share = config.top_k / config.experts if config.experts else 1
         reached = CANVAS_REACH * (1 - (1 - share / CANVAS_REACH) ** rows) if share < CANVAS_REACH else 1
+        reached = min(reached, share * rows**_SHARING)
         uses = {"dense": rows, "experts": rows * share, "embedding": head_rows or rows}
         total = _HEAD_OPERATIONS * uses["embedding"] * config.vocab / rates.plain
         for one in self._weights:
@@ -104,8 +105,7 @@ def _weights_of(model: Model) -> list[_Weights]:
     config, values, sizes = model.config, Counter[tuple[bool, Role]](), Counter[tuple[bool, Role]]()
     matrices: list[tuple[Role | None, Weight]]
     matrices = [(slot.role, model.get_weight(slot.name)) for slot in slots(config) if slot.role != "embedding"]
-    if not (isinstance(config, AssistantConfig) and config.centroids):  # which read a few rows of their head
-        matrices.append(("embedding", model.head))
+    matrices += [] if model.scanned_head is None else [("embedding", model.scanned_head)]
     for role, weight in matrices:
         if role:
             base = weight.base if isinstance(weight, Adapted) else weight

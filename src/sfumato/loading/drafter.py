@@ -44,9 +44,9 @@ class DrafterFile:
         if problems := list(dict.fromkeys(self.config.mismatches(target))):
             raise CheckpointError(f"the drafter {self.checkpoint.path} does not fit: it {'; it '.join(problems)}")
 
-    def added_to(self, target: Footprint, dtype: torch.dtype) -> Footprint:
-        own = self._footprint(target, dtype)
-        return replace(target, rest=target.rest + own.total, drafter=self.config)
+    def added_to(self, target: Footprint, device: torch.device, dtype: torch.dtype) -> Footprint:
+        own = self._footprint(target, dtype).total + self.config.cpu_bytes * (device.type == "cpu")
+        return replace(target, rest=target.rest + own, drafter=self.config)
 
     def load(self, target: Model, footprint: Footprint) -> DraftModel:
         """With ops of its own, since its norms and its kernels' shapes are its own."""

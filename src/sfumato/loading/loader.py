@@ -109,4 +109,4 @@ class Loader:
             self.drafter.check(config)
 
     def _with_drafter(self, footprint: Footprint) -> Footprint:
-        return self.drafter.added_to(footprint, self.dtype) if self.drafter else footprint
+        return self.drafter.added_to(footprint, self.device, self.dtype) if self.drafter else footprint

@@ -75,6 +75,11 @@ class Model(nn.Module):
     def head(self) -> Weight:
         return self.embedding if self.untied_head is None else self.untied_head
 
+    @property
+    def scanned_head(self) -> Weight | None:
+        """The one that is read whole to choose a token, if any is."""
+        return self.head
+
     def get_weight(self, name: str) -> Weight:
         path, _, name = name.rpartition(".")
         return getattr(self.get_submodule(path), name)

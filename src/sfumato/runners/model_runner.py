@@ -21,6 +21,7 @@ from sfumato.sampling import FREE, Canvas, Draw, Outcome
 Result = TypeVar("Result")
 MAX_CANVASES = 8  # in a step
 FEW_ROWS = 16  # a lone request's pass of so many has the head in its graph
+_REPLAYED_ROWS = 6  # the same for a CPU's graph, each of which has to be captured
 
 
 def chunk_for(device: torch.device) -> int:
@@ -88,7 +89,8 @@ class ModelRunner:
         graphed = self._has_graph(len(tokens), longest)
         rows = padded_rows(self.config, longest) if graphed else longest
         inputs = self._causal_inputs(tables, tokens, rows)
-        run = self._forward_graph if graphed else self._token_pass if rows == 1 else self._forward_pass
+        replayed = rows == 1 or (len(tokens) == 1 and rows <= _REPLAYED_ROWS)
+        run = self._forward_graph if graphed else self._token_pass if replayed else self._forward_pass
         with self.on_device():
             hidden, *logits = run(*inputs)
         # A single token is always looked at, and the head costs the same for one row as for several.

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sfumato.ops.ranking import candidates
 from sfumato.outputs import Logprob
 from sfumato.params import SamplingParams
 
 _LIKELY = 256  # tokens that nearly always hold top-p's mass, so that the vocabulary need not be sorted
+_TIES = 16  # with the last of the top k, which stay in
+_GREEDY = 1e-6
 
 
 class Penalties:
@@ -52,8 +55,15 @@ class Penalties:
 
 def sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     """[R, V] -> [R]: the first token at which the running sum of probabilities passes `uniform` [R]."""
+    kept = 1 if (params.temperature or 0.0) < _GREEDY else params.top_k or 0
+    if kept > 0 and (ids := candidates(logits, kept + _TIES)) is not None:
+        return ids.gather(1, _sample(logits.gather(1, ids), params, uniform)[:, None])[:, 0]
+    return _sample(logits, params, uniform)
+
+
+def _sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     top, best = logits.max(-1)
-    if (temperature := params.temperature or 0.0) < 1e-6:
+    if (temperature := params.temperature or 0.0) < _GREEDY:
         return best
     running = _truncated(((logits - top[:, None]) / temperature).exp_(), params).cumsum(-1)
     chosen = torch.searchsorted(running, uniform[:, None].to(running) * running[:, -1:], right=True)[:, 0]

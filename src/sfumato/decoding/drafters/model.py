@@ -8,9 +8,11 @@ from sfumato.decoding.drafters.acceptance import Acceptance
 from sfumato.decoding.passes import Propose, Task
 from sfumato.outputs import Draft
 
-_PRIOR = (0.8, 0.7)  # for a draft's first token and for each later one: about what is published for 26B's assistant
-_PRIOR_WEIGHT, _MEMORY = 3, 0.96
-_MAX_PAUSE = 32  # tokens
+# About what is published for 26B's assistant. One rate serves all places in a draft: with a rate for each, a short
+# draft would never learn that a longer one has come to pay.
+_PRIOR = (0.78,)
+_PRIOR_WEIGHT, _MEMORY = 5, 0.96
+_FIRST_SHARE, _LAST_SHARE = 0.05, 0.004  # of the time, that guesses take as the pauses between them grow
 
 
 class ModelDrafter(Drafter):
@@ -19,24 +21,25 @@ class ModelDrafter(Drafter):
     def __init__(self, state: DecodeState) -> None:
         super().__init__(state)
         assert state.runner.drafter
-        self._kinds = [0] + [1] * (state.runner.drafter.config.max_draft - 1)
+        self._kinds = [0] * state.runner.drafter.config.max_draft
         self._acceptance = Acceptance(_PRIOR, _PRIOR_WEIGHT, _MEMORY)
         self._verifying, self._drafting = PassCost(state.runner.model), PassCost(state.runner.drafter.model)
         self._guess, self._at = list[int](), 0
-        self._pause = self._next_guess = 0
+        self._pause = 0.0  # tokens from the last guess to the next
 
     def propose(self) -> Task[Draft, list[int]]:
         state, length = self.state, len(self.state.context)
         if self._guess:
             came = state.context[self._at :]
             self._acceptance.learn(self._kinds, self._guess, came)
-            self._pause = 0 if came[0] == self._guess[0] else min(_MAX_PAUSE, 2 * self._pause + 1)
-            self._guess, self._next_guess = [], self._at + self._pause
+            cost = self._drafting.draft_seconds(1) / self._verifying.seconds(1)  # in tokens
+            longer = min(cost / _LAST_SHARE, max(cost / _FIRST_SHARE, 2 * self._pause))
+            self._guess, self._pause = [], 0 if came[0] == self._guess[0] else longer
         most = min(state.runner.config.lookahead, state.completion.remaining) - 1
         if (sure := forced(state)) or state.hidden is None or not most:
             return sure
         count = self._acceptance.worthwhile(self._kinds[:most], self._seconds, min_gain=1)
-        if count or length >= self._next_guess:
+        if count or length >= self._at + self._pause:
             self._guess, self._at = (yield from Propose(state.context, length - 1, state.hidden, count or 1)), length
         return self._guess[:count]
 

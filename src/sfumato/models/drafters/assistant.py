@@ -24,9 +24,11 @@ from sfumato.models.gemma4.layers import layers_of
 from sfumato.models.gemma4.slots import layer_slots, outer_slots
 from sfumato.models.layers import Model, parameter, plain
 from sfumato.ops import Ops
-from sfumato.quant import Weight
+from sfumato.ops.ranking import highest
+from sfumato.quant import FORMATS, Weight, bytes_a_value, concatenate, pack, unpack
 
 _ORDERING = "masked_embedding.token_ordering"
+_COARSE, _RESCORED, _SLICE = "q4_0", 16, 4096  # see `Assistant.coarse_head`; rows packed at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,10 @@ class AssistantConfig(Gemma4Config, DraftConfig):
     @property
     def max_draft(self) -> int:
         return 15
+
+    @property
+    def cpu_bytes(self) -> int:
+        return 0 if self.centroids else int(self.vocab * self.hidden * bytes_a_value(_COARSE))
 
     def check(self) -> None:
         if self.own_layers or self.experts or self.per_layer_width:
@@ -63,6 +69,8 @@ def _cache_of(kind: AttentionConfig) -> str:
 
 class Assistant(DraftModel):
     config: AssistantConfig
+    # The head is two thirds of what a CPU reads for a token. So a 4-bit copy picks a few ids, which the head scores.
+    coarse_head: Weight | None = None
 
     def __init__(self, config: AssistantConfig, ops: Ops) -> None:
         super().__init__(config, ops, layers_of(config, DenseLayer))  # its embedding serves only as a head
@@ -80,6 +88,15 @@ class Assistant(DraftModel):
             self.ordering.sort().values.cpu(), torch.arange(self.config.vocab)
         ):
             raise OptionError(f"{_ORDERING} must hold each token id once")
+        config, is_fine = self.config, self.embedding.nbytes >= self.embedding.shape.numel()
+        if self.ops.name == "cpu" and is_fine and not config.centroids and not config.hidden % FORMATS[_COARSE].values:
+            rows = (slice(first, first + _SLICE) for first in range(0, config.vocab, _SLICE))
+            parts = [pack(unpack(self.embedding, torch.float32, some), _COARSE) for some in rows]
+            self.coarse_head = self.ops.adopt(concatenate(parts), "embedding")
+
+    @property
+    def scanned_head(self) -> Weight | None:
+        return self.coarse_head or (None if self.config.centroids else self.head)
 
     def states(
         self, tokens: Tensor, hidden: Tensor, metadata: AttentionMetadata, storage: KVStorage
@@ -92,15 +109,18 @@ class Assistant(DraftModel):
         return states[:, None], self.ops.linear(states, self.post_projection)
 
     def choose(self, states: Tensor) -> Tensor:
-        if not self.config.centroids:
+        if not self.config.centroids and self.coarse_head is None:
             return super().choose(states)
         ids, logits = self.shortlist(states)
         return ids.gather(1, logits.argmax(1, keepdim=True))[:, 0]
 
     def shortlist(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids in the likeliest clusters, and their logits."""
-        clusters = self.ops.linear(states, self.centroids).topk(self.config.top_centroids).indices
-        ids = self.ordering.view(self.config.centroids, -1)[clusters].flatten(1)
+        """The ids that the centroids or the coarse head favour, and their logits."""
+        if self.coarse_head is None:
+            clusters = self.ops.linear(states, self.centroids).topk(self.config.top_centroids).indices
+            ids = self.ordering.view(self.config.centroids, -1)[clusters].flatten(1)
+        else:
+            ids = highest(self.ops.logits(states, self.coarse_head, None), _RESCORED)
         rows = self.ops.embed(ids.flatten(), self.embedding).view(*ids.shape, -1)
         return ids, (rows @ states[:, :, None])[:, :, 0]
 

@@ -29,6 +29,11 @@ class DraftConfig(ModelConfig):
     def cached_layers(self) -> tuple[AttentionConfig, ...]:
         return ()
 
+    @property
+    def cpu_bytes(self) -> int:
+        """What it may hold on a CPU beside its weights."""
+        return 0
+
     @abstractmethod
     def mismatches(self, target: ModelConfig) -> Iterator[str]:
         """Each way in which it does not fit, in words that go on from "it"."""
