@@ -6,6 +6,7 @@ so a kernel that crashes spoils one line and not the run. `--rehearse` runs ever
 check  the ops, the logits against transformers, and the graphs      roads  the ops on what only the tuner chooses
 time   30 layers after 4,096 tokens                                  tune   the same, after tuning in a scratch file
 small  the same, as if on a card of 16 GB                            peer   a step against transformers'
+gemma4 its kernels; then diffusion against Gemma 4, alone and with each drafter at the published acceptance
 """
 
 import argparse
@@ -27,10 +28,11 @@ from gpu_stages import KINDS, OTHER_FORMATS, RECIPES, Stage
 
 # The most valuable first. Whatever the time does not reach is named at the end.
 STAGES = """
-    check:fp8 check:q4_k_m check:q4_0-fp8 roads:q4_k_m time:fp8 time:q4_k_m time:q4_0-fp8 small:q4_k_m tune:q4_k_m
-    check:bfloat16 check:q4_0 check:q8_0 tune:fp8 tune:q4_0-fp8 time:q4_0 time:q8_0 time:bfloat16 peer:q4_0-fp8
+    check:fp8 check:q4_k_m check:q4_0-fp8 roads:q4_k_m time:fp8 time:q4_k_m gemma4:fp8 time:q4_0-fp8 small:q4_k_m
+    tune:q4_k_m check:bfloat16 check:q4_0 check:q8_0 tune:fp8 tune:q4_0-fp8 time:q4_0 time:q8_0 time:bfloat16
+    gemma4:q4_k_m peer:q4_0-fp8
 """
-REHEARSED = "check:bfloat16 roads:q4_0-fp8 time:fp8 small:q4_0 tune:fp8 peer:fp8"
+REHEARSED = "check:bfloat16 roads:q4_0-fp8 time:fp8 small:q4_0 tune:fp8 peer:fp8 gemma4:fp8"
 SIDE_BY_SIDE = ("check", "roads")  # they mostly wait for the compiler. Timings run alone
 
 

@@ -27,7 +27,7 @@ from sfumato.runners.model_runner import ModelRunner
 from sfumato.sampling import Noise, blank_canvas
 
 RECIPES = ("fp8", "q4_0-fp8", "q4_0", "q4_k_m", "q8_0", "bfloat16")
-KINDS = ("check", "roads", "time", "tune", "small", "peer")
+KINDS = ("check", "roads", "time", "tune", "small", "peer", "gemma4")
 # What the other releases add. On request, each runs the op table alone.
 OTHER_FORMATS = ("q5_1", "q5_k", "nvfp4", "affine4", "affine8")
 TINY = DiffusionGemmaConfig(
@@ -55,8 +55,8 @@ class Stage:
         self.formats = dict.fromkeys(PACKING["q8_0"], name) if name in OTHER_FORMATS else self.footprint.formats
 
     def check(self) -> Iterator[Row]:
-        ops = self._unchecked()
-        yield from self._table(ops, cases_for(self.config, self.formats, self.device, self.dtype, self.rows))
+        ops = self.unchecked()
+        yield from self.table(ops, cases_for(self.config, self.formats, self.device, self.dtype, self.rows))
         if self.name not in OTHER_FORMATS:
             yield from self._parity(ops)
 
@@ -64,23 +64,23 @@ class Stage:
         from sfumato.ops.cpu import extension
         from sfumato.ops.triton.candidates import new_roads
 
-        ops, given = self._unchecked(), (self.config, self.formats, self.device, self.dtype)
+        ops, given = self.unchecked(), (self.config, self.formats, self.device, self.dtype)
         ops.card.tuned = new_roads(ops.card, self.formats)
-        yield from self._table(ops, cases_for(*given, (5, self.config.canvas)))
+        yield from self.table(ops, cases_for(*given, (5, self.config.canvas)))
         if self.name not in OTHER_FORMATS:
             error = distance(self._logits(ops)[1], self._logits(Ops(self.device, torch.float32, self.config.eps))[1])
             yield "logits against float32", error < LIMITS.get(self.name, LIMIT), f"{error:.1e}"
         if extension.PROBLEM:
             yield "experts on the CPU", None, f"not checked: {extension.PROBLEM}"
-        yield from self._table(ops, offloading_cases(*given, not extension.PROBLEM), "offloaded experts")
+        yield from self.table(ops, offloading_cases(*given, not extension.PROBLEM), "offloaded experts")
 
-    def _unchecked(self) -> Ops:
+    def unchecked(self, poison: bool = True) -> Ops:
         from sfumato.ops.triton.backend import TritonOps
         from sfumato.ops.triton.card import Card
 
-        return TritonOps(replace(Card.of(self.device), poison=True), self.dtype, self.config.eps)
+        return TritonOps(replace(Card.of(self.device), poison=poison), self.dtype, self.config.eps)
 
-    def _table(self, ops: Ops, cases: Iterable[Case], label: str = "op table") -> Iterator[Row]:
+    def table(self, ops: Ops, cases: Iterable[Case], label: str = "op table") -> Iterator[Row]:
         errors, count = [], 0
         for case in cases:
             result, count = run_case(case, ops), count + 1
@@ -168,7 +168,7 @@ class Stage:
         return max(errors)
 
     def time(self) -> Iterator[Row]:
-        if not self._fits():
+        if not self.fits():
             yield "speed", None, "does not fit this card"
             return
         ops = choose_ops("triton", self.device, self.dtype, self.config, self.formats)
@@ -190,15 +190,15 @@ class Stage:
             )
 
     def tune(self) -> Iterator[Row]:
-        ops = self._unchecked()
+        ops = self.unchecked()
         yield from self._tuned(ops, TUNING_SECONDS)
-        if self._fits():
+        if self.fits():
             yield from self._headline(Bench(synthetic_model(self.config, ops, self.recipe), self.prompt, self.context))
 
     def small(self) -> Iterator[Row]:
         from sfumato.ops.cpu import extension
 
-        ops, host_experts = self._unchecked(), 2
+        ops, host_experts = self.unchecked(), 2
         if self.device.type == "cuda":
             free = FreeMemory(math.inf, min(15.4 * GIB, free_memory(self.device).card))  # less the driver's share
             host_experts = plan(self.config, self.footprint, self.device, self.dtype, free=free).host_experts
@@ -239,7 +239,7 @@ class Stage:
                     f"{1e6 * default:.1f}" + f" -> {1e6 * best:.1f}: {choice}" * bool(choice),
                 )
 
-    def _fits(self) -> bool:
+    def fits(self) -> bool:
         try:
             check_fit(self.config, self.footprint, self.device, self.dtype, self.context)
         except OptionError:
@@ -254,6 +254,11 @@ class Stage:
         if self.device.type == "cuda":
             timer()  # compiles and captures
         return round(1000 * statistics.median(timer() for _ in range(self.rounds)), 2)
+
+    def gemma4(self) -> Iterator[Row]:
+        from gpu_gemma4 import gemma4
+
+        return gemma4(self)
 
     def peer(self) -> Iterator[Row]:
         import transformers

@@ -44,7 +44,9 @@ void project_up(const Machine& machine, const Input& input, const Schedule& sche
                 Activation activation, Input& inner) {
     std::vector<Tile> tiles = schedule.tiles;  // the short ones last, so that the threads end together
     std::stable_sort(tiles.begin(), tiles.end(), [](const Tile& a, const Tile& b) { return a.rows > b.rows; });
-    const Size width = gate_up.rows / 2, step = machine.share(width, tiles.size(), inner.cut(), COLUMNS);
+    // With a few rows every tile takes as long as reading its expert, so there are no short ones to end on.
+    const Size others = tiles[0].rows <= FEW_ROWS ? pieces(tiles.size(), 4) : tiles.size();
+    const Size width = gate_up.rows / 2, step = machine.share(width, others, inner.cut(), COLUMNS);
     const Size strips = pieces(width, step), work = schedule.rows.size() * gate_up.rows * gate_up.width;
     machine.run(tiles.size() * strips, work, [&](Size task) {
         const Tile& tile = tiles[task / strips];

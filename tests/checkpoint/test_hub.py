@@ -15,6 +15,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from gemmas import assistant, gemma, write_gemma_gguf
 from ggufs import Type, as_in_pr_24427, finish, set_keys, tensors_for, writer_for
 from huggingface_hub import constants
 from llamas import named_model
@@ -22,8 +23,9 @@ from mock_hub import GGUFS, files_of, found, refusal
 from safetensors.torch import load, load_file, save
 
 import sfumato
-from sfumato.checkpoint.hub import RELEASES, Name, cached, look_up
+from sfumato.checkpoint.hub import RELEASES, Name, cached, default_model, look_up
 from sfumato.checkpoint.hub.cache import COMPANIONS
+from sfumato.cli.app import execute
 from sfumato.loading.find import find
 from sfumato.models import FAMILIES, open_checkpoint
 from sfumato.models.diffusion_gemma.folder import VISION
@@ -315,3 +317,24 @@ def test_the_command_is_killed_resumes_and_then_runs_offline(hub, tmp_path):
     arguments = [*command, "run", "Hi", "--max-tokens", "3", "--steps", "1", "--device", "cpu"]
     done = subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0 and "mini" not in done.stderr and not hub.asked
+
+
+def test_a_model_and_its_drafter_in_one_repository(hub, tmp_path, capsys):
+    write_gemma_gguf(tmp_path / "m-Q8_0.gguf", gemma("dense"), "q8_0")
+    write_gemma_gguf(tmp_path / "mtp-m-Q8_0.gguf", assistant("dense"), "q8_0")
+    hub.repositories["owner/both"] = {
+        name: (tmp_path / name).read_bytes() for name in ("m-Q8_0.gguf", "mtp-m-Q8_0.gguf")
+    }
+    assert execute(["pull", "owner/both:mtp-m-Q8_0"]) == 0 and "It is a drafter" in capsys.readouterr().out
+    assert default_model() is None and found("owner/both").name == "m-Q8_0.gguf"
+    hub.asked.clear()
+    with pytest.warns(sfumato.FallbackWarning, match="no tokenizer"):
+        llm = sfumato.load("owner/both:Q8_0", "cpu", drafter="owner/both:Q8_0")
+    assert llm.generate([5, 6], max_tokens=2).mode == "verified" and not hub.asked
+
+
+def test_a_model_is_not_downloaded_as_a_drafter_nor_for_one_that_does_not_fit(hub, tmp_path):
+    assert "is a model, not a drafter" in refusal(lambda: sfumato.load("mini", drafter="owner/tiny"))
+    assistant("dense").save_pretrained(tmp_path / "drafter")
+    assert "does not fit" in refusal(lambda: sfumato.load("owner/tiny", drafter=tmp_path / "drafter"))
+    assert cached(Name("owner/tiny")) is None

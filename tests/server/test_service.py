@@ -366,3 +366,13 @@ def test_the_event_loop_turns_while_log_probabilities_are_written_out(serve, mon
     monkeypatch.setattr(tokenizer, "decode_bytes", counted)
     assert server.post(path, **body).status_code == 200
     assert len(longest) > 20_000 and max(longest) < len(longest) / 2
+
+
+def test_drafted_and_accepted_tokens_are_reported(serve):
+    server = serve("ab" * 30 + "c")
+    answer = server.post(CHAT, messages=user(), sfumato={"mode": "causal", "lookup": True}).json()
+    drafted, accepted = (answer["sfumato"][f"{kind}_tokens"] for kind in ("drafted", "accepted"))
+    assert 10 < accepted <= drafted and accepted + answer["sfumato"]["forward_passes"] == 62
+    assert (answer["timings"]["draft_n"], answer["timings"]["draft_n_accepted"]) == (drafted, accepted)
+    server.wait_until(lambda: metrics(server).get(("sfumato_tokens_total", "accepted")) == accepted)
+    assert metrics(server)["sfumato_tokens_total", "drafted"] == drafted

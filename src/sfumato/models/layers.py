@@ -109,7 +109,9 @@ class Model(nn.Module):
     ) -> Tensor:
         """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""
         x = self.embed(ids)
-        return plain(self._stack(x, self._rope_tables(ids, starts), kv, True, self._per_layer(x, looked_up), taps))
+        return plain(
+            self._stack(x, self._rope_tables(ids, starts), kv, True, self._per_layer(x, looked_up, len(kv)), taps)
+        )
 
     def prefill(
         self,
@@ -122,7 +124,7 @@ class Model(nn.Module):
         """As `encode`, for the keys and values and the taps alone. So it ends once the last of those is made."""
         x, rope, n = self.embed(ids), self._rope_tables(ids, starts), self._last_cached
         whole = max(n, max(taps.layers) + 1) if taps else n
-        normed = self._stack(x, rope, kv[:whole], True, self._per_layer(x, looked_up), taps)
+        normed = self._stack(x, rope, kv[:whole], True, self._per_layer(x, looked_up, whole), taps)
         if whole == n:
             last = self.stack(causal=True)[n]
             self.ops.store(self.ops.linear(normed, last.qkv), last.heads(rope), kv[n].pages)
@@ -133,8 +135,8 @@ class Model(nn.Module):
     def stack(self, causal: bool) -> list[Layer]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
 
-    def _per_layer(self, embedded: Tensor, looked_up: Sequence[Tensor]) -> Sequence[Tensor]:
-        """One more input for each layer, in a model that has those."""
+    def _per_layer(self, embedded: Tensor, looked_up: Sequence[Tensor], layers: int) -> Sequence[Tensor]:
+        """One more input for each of the first `layers`, in a model that has those."""
         return ()
 
     def _rope_tables(self, ids: Tensor, starts: Tensor) -> RopeTables:

@@ -12,6 +12,7 @@ from sfumato.outputs import Draft
 # draft would never learn that a longer one has come to pay.
 _PRIOR = (0.78,)
 _PRIOR_WEIGHT, _MEMORY = 5, 0.96
+_MIN_GAIN = 1.05  # in tokens a second, since costs are estimates
 _FIRST_SHARE, _LAST_SHARE = 0.05, 0.004  # of the time, that guesses take as the pauses between them grow
 
 
@@ -38,7 +39,7 @@ class ModelDrafter(Drafter):
         most = min(state.runner.config.lookahead, state.completion.remaining) - 1
         if (sure := forced(state)) or state.hidden is None or not most:
             return sure
-        count = self._acceptance.worthwhile(self._kinds[:most], self._seconds, min_gain=1)
+        count = self._acceptance.worthwhile(self._kinds[:most], self._seconds, _MIN_GAIN)
         if count or length >= self._at + self._pause:
             self._guess, self._at = (yield from Propose(state.context, length - 1, state.hidden, count or 1)), length
         return self._guess[:count]

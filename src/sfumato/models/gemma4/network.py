@@ -9,7 +9,7 @@ from sfumato.models.gemma4.config import Gemma4Config
 from sfumato.models.gemma4.layers import DenseLayer, MoeLayer, layers_of
 from sfumato.models.layers import Model, parameter, plain
 from sfumato.ops import Ops, Reader
-from sfumato.quant import Weight, unpack
+from sfumato.quant import Blocks, Weight, take, unpack
 
 
 class Gemma4(Model):
@@ -29,12 +29,17 @@ class Gemma4(Model):
             return ()
         return (unpack(self.per_layer_table, self.ops.dtype, ids.flatten()).to(self.ops.device),)
 
-    def _per_layer(self, embedded: Tensor, looked_up: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not (width := self.config.per_layer_width):
+    def _per_layer(self, embedded: Tensor, looked_up: Sequence[Tensor], layers: int) -> Sequence[Tensor]:
+        if not (width := self.config.per_layer_width) or not layers:
             return ()
-        projected = self.ops.linear(embedded, self.per_layer_projection) * self.config.hidden**-0.5
+        weight, rows = self.per_layer_projection, looked_up[0]
+        if layers < len(self.layers) and isinstance(
+            weight, Tensor | Blocks
+        ):  # GGUF leaves it in 16 bits, which is slow
+            weight, rows = take(weight, slice(layers * width)), rows[:, : layers * width]
+        projected = self.ops.linear(embedded, weight) * self.config.hidden**-0.5
         normed = plain(self.ops.norm(projected.view(-1, width), Reader(self.per_layer_gain, self.per_layer_gain)))
-        mixed = (normed + looked_up[0].view(-1, width) * self._table_scale) * 2**-0.5
+        mixed = (normed + rows.reshape(-1, width) * self._table_scale) * 2**-0.5
         return mixed.view(len(embedded), -1, width).unbind(1)
 
     def _root(self, size: int) -> float:
