@@ -248,13 +248,14 @@ void store(const Machine& machine, const Array& projected, const Array& cos, con
                    pages, view<float>(queries, "queries", {rows, count, size}));
 }
 
-void attend(const Machine& machine, const Array& queries, const Arrays& cache, Size window, bool causal,
+void attend(const Machine& machine, const Array& queries, const Arrays& cache, Size window, Size block,
             const Array& out) {
     const Size rows = extent(queries, 0), heads = extent(queries, 1);
     const Pages pages = pages_of(cache, window, rows);
     require(heads % pages.kv_heads == 0, "each key head must serve the same number of query heads");
+    require(block >= 0, "block must not be negative");
     sfumato::attend(machine, view<float>(queries, "queries", {rows, heads, pages.head_size}), rows / pages.requests,
-                    heads, pages, causal, view<float>(out, "out", {rows, heads * pages.head_size}));
+                    heads, pages, block, view<float>(out, "out", {rows, heads * pages.head_size}));
 }
 
 void logits(const Machine& machine, const Array& hidden, const Stack& embedding, std::optional<float> cap,

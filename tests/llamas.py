@@ -5,12 +5,16 @@ import functools
 
 import gguf
 import numpy as np
+import pytest
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
 from ggufs import finish, set_keys
 
+import sfumato
+from sfumato.models import load_model, open_checkpoint
 from sfumato.quant import pack
+from sfumato.runners.model_runner import ModelRunner
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 16}  # the tests' prompts are longer
@@ -94,3 +98,22 @@ def write_llama_gguf(path, model, choose=lambda name: "f32", keys=None):
         tensors[names.get_name(name, (".weight", ".bias"))] = np.array(data), kind
     finish(set_keys(writer, keys or {}), tensors)
     return decoded
+
+
+def interpreted(path):
+    """Without the check of every kernel that `load` makes, which takes the interpreter minutes."""
+    from sfumato.ops.triton.backend import TritonOps
+    from sfumato.ops.triton.card import Card
+
+    checkpoint = open_checkpoint(path)
+    ops = TritonOps(Card.of(torch.device("cpu")), torch.float32, checkpoint.config.eps)
+    return sfumato.LLM(
+        ModelRunner(load_model(checkpoint, ops, {}), 256), None, checkpoint.defaults, checkpoint.stop_ids
+    )
+
+
+def refusal(path):
+    with pytest.raises(sfumato.CheckpointError) as caught:
+        sfumato.load(path, "cpu", backend="reference")
+    assert "\n" not in str(caught.value)
+    return str(caught.value)

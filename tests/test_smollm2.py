@@ -1,12 +1,16 @@
 """Weights that someone else trained, through the whole engine on the native kernels, against transformers."""
 
+import copy
 import json
+from dataclasses import replace
 
 import jsonschema
 import pytest
 import torch
 
 import sfumato
+from sfumato.config import Masking
+from sfumato.runners.model_runner import ModelRunner
 
 TOKENS = 16
 QUESTIONS = [
@@ -120,5 +124,14 @@ def test_what_needs_a_canvas_is_refused_in_one_line(llm):
         lambda: llm.decide("a", {"q": "Is it?"}),
         lambda: llm.logits([1], [2]),
     ):
-        with pytest.raises(sfumato.OptionError, match=r"\A[^\n]+ needs a canvas, and this model has none[^\n]+\Z"):
+        with pytest.raises(sfumato.OptionError, match=r"\A[^\n]+ needs a canvas( or a drafter)?, and this model has none[^\n]+\Z"):
             call()
+
+
+def test_blocks_of_one_and_dreams_shift_make_the_masked_decoder_greedy(llm, alone):
+    model = copy.copy(llm.engine.runner.model)
+    model.config = replace(model.config, masking=Masking(3, "block", 1, shift=True))
+    masked = sfumato.LLM(ModelRunner(model, 512), llm.processor.chat_format, sfumato.SamplingParams(), frozenset({2}))
+    replies = masked.generate_batch(CONVERSATIONS[:4] + CONVERSATIONS[14:16], max_tokens=TOKENS)
+    assert (replies[0].mode, replies[0].steps, replies[0].text) == ("diffusion", 8, "The capital of France is Paris.")
+    assert [one.token_ids for one in replies] == [one.token_ids for one in alone[:4] + alone[14:16]]

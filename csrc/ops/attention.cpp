@@ -208,8 +208,9 @@ void store(const Machine& machine, const float* projected, Size tokens, const He
     });
 }
 
-void attend(const Machine& machine, const float* queries, Size tokens, Size heads, const Pages& pages, bool causal,
+void attend(const Machine& machine, const float* queries, Size tokens, Size heads, const Pages& pages, Size block,
             float* out) {
+    const bool causal = block > 0;
     const Size sharing = heads / pages.kv_heads, each = tokens * sharing, tiles = pieces(each, QUERIES);
     const Size longest = *std::max_element(pages.lengths, pages.lengths + pages.requests) + tokens;
     const Size work = 2 * pages.requests * std::max(each, FEW_ROWS) * pages.kv_heads * pages.head_size * longest;
@@ -225,8 +226,9 @@ void attend(const Machine& machine, const float* queries, Size tokens, Size head
         for (Size i = first; i < std::min(each, first + QUERIES); ++i) {
             const Size token = i / sharing;
             const Size index = (request * tokens + token) * heads + head * sharing + i % sharing;
-            tile.push_back({index * pages.head_size, pages.horizon(causal ? length + token : length),
-                            length + (causal ? token + 1 : tokens)});
+            const Size at = length + token, end = length + tokens;
+            tile.push_back({index * pages.head_size, pages.horizon(causal ? at : length),
+                            causal ? std::min(end, at - at % block + block) : end});
         }
         attend_tile(machine.kernels, queries, tile, pages, request, head, out);
     });

@@ -89,7 +89,8 @@ struct Heads {
 // `tokens` is the number of rows that each request has.
 void store(const Machine& machine, const float* projected, Size tokens, const Heads& heads, const Pages& pages,
            float* queries);
-void attend(const Machine& machine, const float* queries, Size tokens, Size heads, const Pages& pages, bool causal,
+// A row sees to the end of its `block`: 1 is causal, and with 0 it sees all rows.
+void attend(const Machine& machine, const float* queries, Size tokens, Size heads, const Pages& pages, Size block,
             float* out);
 
 // expect.cpp

@@ -1,7 +1,7 @@
 """The two sets of numbers that everything else reads: the model's shape and the sampler's settings."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from sfumato.errors import OptionError
@@ -42,6 +42,20 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
+class Masking:
+    """What the masked decoder has to know of a network."""
+
+    mask_id: int
+    # "full": every token sees every other, so no cache is exact. "block": it sees its own block and those before,
+    # counted from position 0. "causal": it sees those before it, but the block being written sees all of itself.
+    attention: Literal["full", "block", "causal"] = "full"
+    block: int = 1  # tokens, under "block"
+    shift: bool = False  # token i is read from row i - 1
+    timed: bool = False  # it is told the level of noise
+    scores: bool = False  # its logits are SEDD's log-scores, whose sum also says when to unmask
+
+
+@dataclass(frozen=True)
 class ModelConfig(ABC):
     """What the ops, the cache and the engine know of any model. Each family adds its own."""
 
@@ -51,11 +65,12 @@ class ModelConfig(ABC):
     experts: int = 0  # none in a dense model
     top_k: int = 0
     expert_width: int = 0
-    canvas: int = 0  # none in a model that writes only token by token
+    canvas: int = 0  # DiffusionGemma's; none in a model that writes token by token, or by unmasking
     max_context: int = 2048
     soft_cap: float | None = None
     eps: float = 1e-6
     activation: Activation = "silu"
+    masking: Masking | None = field(default=None, kw_only=True)
 
     sandwich_norms: ClassVar[bool] = False  # a branch is normed on its way out too, and a layer ends with a scalar
 
@@ -76,7 +91,30 @@ class ModelConfig(ABC):
     @property
     def two_way_rows(self) -> int:
         """The most rows that attend to each other in both directions."""
-        return self.canvas
+        return self.max_context if self.masking and self.masking.attention != "block" else self.canvas
+
+    @property
+    def diffuses(self) -> bool:
+        return bool(self.canvas or self.masking)
+
+    @property
+    def has_causal_pass(self) -> bool:
+        """Whether it can write token by token."""
+        return not self.masking or self.masking.attention == "causal"
+
+    @property
+    def is_two_way(self) -> bool:
+        """Whether even its prompt sees the reply, so that every pass is over the whole sequence."""
+        return self.masking is not None and self.masking.attention == "full"
+
+    @property
+    def causal_block(self) -> int:
+        """In a causal pass, so many tokens at a time see each other."""
+        return self.masking.block if self.masking else 1
+
+    def cacheable(self, length: int) -> int:
+        """How many of a sequence's first `length` tokens have keys and values that no later token changes."""
+        return 0 if self.is_two_way else length - length % self.causal_block
 
     @property
     def window(self) -> int | None:
@@ -86,7 +124,7 @@ class ModelConfig(ABC):
     @property
     def lookahead(self) -> int:
         """The most rows that one pass writes past a sequence's end: a canvas, or a draft that is being verified."""
-        return self.canvas or _CAUSAL_LOOKAHEAD
+        return self.canvas or max(_CAUSAL_LOOKAHEAD, 2 * self.causal_block)
 
     @property
     def short_canvases(self) -> tuple[int, ...]:

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from sfumato import text
 from sfumato.checkpoint import Checkpoint
-from sfumato.decoding.logits import canvas_logits, causal_logits
+from sfumato.decoding.logits import canvas_logits, causal_logits, masked_logits
 from sfumato.decoding.passes import Output, Task
 from sfumato.editing.decide import Decisions, decide
 from sfumato.editing.edit import edit
 from sfumato.editing.infill import Strategy, fill, infill
 from sfumato.engine import Engine, EngineLoop, InputProcessor, Prompt
 from sfumato.errors import CheckpointError, FallbackWarning, OptionError, PromptError, SfumatoError
+from sfumato.loading.find import tokenizer_of
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import Plan
 from sfumato.models import adapt, family_of, load_model
@@ -83,13 +84,13 @@ def load_with(
 
 
 def _chat_format_of(checkpoint: Checkpoint) -> text.ChatFormat | None:
-    if (backend := checkpoint.tokenizer()) is None:
+    if (backend := tokenizer_of(checkpoint)) is None:
         message = f"{checkpoint.path} has no tokenizer: prompts and replies are token ids only"
         warnings.warn(message, FallbackWarning, stacklevel=4)
         return None
-    template, dialect = checkpoint.chat_template(), family_of(checkpoint.config).chat_dialect(checkpoint.config)
+    template, family = checkpoint.chat_template(), family_of(checkpoint.config)
     try:
-        return text.chat_format_for(text.Tokenizer(backend), template, dialect)
+        return family.chat_format(checkpoint.config, text.Tokenizer(backend), template)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint.path}: {error}") from None
 
@@ -260,18 +261,24 @@ class LLM:
     ) -> Tensor:
         """The causal logits, float32 [prompt, vocabulary], in which each row predicts the next token.
 
-        With `canvas_ids`, those of one denoising step, [canvas, vocabulary]. `previous` is then the last step's logits
-        divided by its temperature, for self-conditioning.
+        With `canvas_ids`, those of one denoising step, [canvas, vocabulary], in which row i predicts token i.
+        `previous` is then the last step's logits divided by its temperature, for self-conditioning.
         """
         processor, config = self.processor, self.processor.config
         prompt = processor.check_length(processor.check_ids(prompt_ids, "prompt"))
         if canvas_ids is None:
             if previous is not None:
                 raise OptionError("previous belongs to a denoising step, so it needs canvas_ids")
+            processor.require_mode("causal", "logits without canvas_ids")
             return self._last(causal_logits(processor.runner, prompt))
         processor.require_canvas("canvas_ids")
-        if len(canvas := processor.check_ids(canvas_ids, "canvas")) > config.canvas:
-            raise PromptError(f"the canvas has {len(canvas)} tokens; this model's holds {config.canvas}")
+        room = config.canvas or self.context - len(prompt)
+        if len(canvas := processor.check_ids(canvas_ids, "canvas")) > room:
+            raise PromptError(f"the canvas has {len(canvas)} tokens; this model's holds {room}")
+        if config.masking:
+            if previous is not None:
+                raise OptionError("previous is for self-conditioning, which a masked model does not have")
+            return self._last(masked_logits(processor.runner, prompt, canvas))
         if previous is not None:
             previous, shape = torch.as_tensor(previous), (len(canvas), config.vocab)
             if previous.shape not in (shape, (1, *shape)):

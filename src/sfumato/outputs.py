@@ -75,6 +75,7 @@ class Draft:
     entropy: list[float]  # tempered, in nats
     accepted: list[bool]
     text: str  # what this canvas would add to the answer if it were committed now
+    masked: bool = False  # a masked model's block: what is not accepted is still a mask, and `token_ids` has a guess
 
 
 @dataclass(frozen=True)

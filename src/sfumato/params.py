@@ -14,12 +14,16 @@ Messages = Sequence[Mapping[str, Any]]
 Schema = Mapping[str, Any] | str | bool | object  # a JSON Schema, its text, or any type that pydantic takes
 ToolChoice = str | Mapping[str, Any]
 Progress = Callable[[int, int], object]  # takes how much is done, and how much there is
-# What an option acts on: every request, tokens that are chosen one at a time, a canvas, or the answer to a prompt.
-Scope = Literal["request", "tokens", "canvas", "answer"]
+Remasking = Literal["low_confidence", "maskgit_plus", "topk_margin", "entropy", "random"]
+Reveal = Literal["quota", "linear", "origin", "ddpm", "analytic", "euler"]
+BlockCache = Literal["prefix", "dual"]
+# What an option acts on: every request, sampled tokens, a canvas, a masked model's blocks, or the answer to a prompt.
+Scope = Literal["request", "tokens", "canvas", "masks", "answer"]
 Check = Callable[[str, Any], object]
 
 MAX_ALTERNATIVES = 20
 MAX_SALT = 1024  # characters
+MAX_MASKS = 4096
 
 
 def _option(scope: Scope, help: str, check: Check | None = None) -> Any:
@@ -43,6 +47,15 @@ def _such(kind: str, holds: Callable[[Any], bool]) -> Check:
     return check
 
 
+def _listed(names: object) -> str:
+    *rest, last = map(repr, get_args(names))
+    return f"{', '.join(rest)} or {last}"
+
+
+def _choice(scope: Scope, help: str, names: object) -> Any:
+    return _option(scope, help.format(_listed(names)), _such(_listed(names), get_args(names).__contains__))
+
+
 def _are_stops(stop: object) -> bool:
     stops = [stop] if isinstance(stop, str) else stop
     return isinstance(stops, Sequence) and all(isinstance(one, str) and one for one in stops)
@@ -58,7 +71,6 @@ def _check_salt(name: str, salt: object) -> None:
 
 
 check_flag = _such("True or False", lambda value: isinstance(value, bool))
-_MODES = "{}, {}, {} or {}".format(*map(repr, get_args(Mode)))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -70,7 +82,7 @@ class SamplingParams:
     stop: str | Sequence[str] | None = _option(
         "request", "End the answer before this.", _such("a non-empty string or a list of them", _are_stops)
     )
-    mode: Mode | None = _option("request", f"{_MODES}. Default: auto.", _such(_MODES, get_args(Mode).__contains__))
+    mode: Mode | None = _choice("request", "{}. Default: auto.", Mode)
     lookup: bool | None = _option("request", "In causal mode, draft from text that repeats. Default: on.", check_flag)
     logprobs: int | None = _option("request", "Alternatives to report for each token.", _integer(0, MAX_ALTERNATIVES))
     suppress_tokens: Sequence[int] | None = _option(
@@ -91,7 +103,7 @@ class SamplingParams:
     presence_penalty: float | None = _option("tokens", "Lowers tokens that the reply has used.", _number(-2, 2))
     frequency_penalty: float | None = _option("tokens", "The same, for each use.", _number(-2, 2))
 
-    steps: int | None = _option("canvas", "The most steps for one canvas.", _integer(1, MAX_STEPS))
+    steps: int | None = _option("canvas", "The most steps for one canvas or block.", _integer(1, MAX_STEPS))
     entropy_bound: float | None = _option("canvas", "The entropy that a step may accept, in nats.", _number(0, 1e9))
     t_min: float | None = _option("canvas", "The temperature that the steps fall towards.", _number(0, 100))
     t_max: float | None = _option("canvas", "The temperature of the first step.", _number(0.001, 100))
@@ -99,6 +111,16 @@ class SamplingParams:
     confidence_threshold: float | None = _option(
         "canvas", "The mean entropy to get below for a commit.", _number(0, 1e9)
     )
+
+    gen_length: int | None = _option("masks", "The masks after the prompt, if it sees them.", _integer(1, MAX_MASKS))
+    block_length: int | None = _option("masks", "The masks that are filled together.", _integer(1, MAX_MASKS))
+    reveal: Reveal | None = _choice("masks", "How many masks a step reveals: {}.", Reveal)
+    remasking: Remasking | None = _choice("masks", "What ranks them: {}.", Remasking)
+    threshold: float | None = _option("masks", "Also reveal all that are likelier than this; 1 is off.", _number(0, 1))
+    edit_threshold: float | None = _option(
+        "masks", "Replace a revealed token by one that is likelier than this; 1 is off.", _number(0, 1)
+    )
+    block_cache: BlockCache | None = _choice("masks", "Fast-dLLM's approximate cache: {}.", BlockCache)
 
     think: bool | None = _option("answer", "Let the model think before it answers.", check_flag)
     think_budget: int | None = _option("answer", "End a thought after N tokens.", _integer(0))
@@ -185,6 +207,13 @@ class _Tuning(TypedDict, total=False):
     t_max: float | None
     stability_threshold: int | None
     confidence_threshold: float | None
+    gen_length: int | None
+    block_length: int | None
+    reveal: Reveal | None
+    remasking: Remasking | None
+    threshold: float | None
+    edit_threshold: float | None
+    block_cache: BlockCache | None
 
 
 class KeywordOnly(_Tuning, total=False):

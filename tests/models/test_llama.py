@@ -6,17 +6,16 @@ import re
 
 import pytest
 import torch
-from llamas import LLAMA3, MODELS, SHORT, named_model, random_model, write_llama_gguf
+from llamas import LLAMA3, MODELS, SHORT, interpreted, named_model, random_model, refusal, write_llama_gguf
 from peft import LoraConfig, get_peft_model
 from releases import by_compressed_tensors, by_mlx, by_modelopt, settings_of
 from safetensors.torch import load_file, save_file
 
 import sfumato
 from sfumato.cli.app import execute
-from sfumato.models import load_model, open_checkpoint
+from sfumato.models import open_checkpoint
 from sfumato.params import SamplingParams
 from sfumato.quant import format_of, pack, unpack
-from sfumato.runners.model_runner import ModelRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no tokenizer")
 
@@ -35,30 +34,11 @@ def load(path, backend="reference", **options):
     return llm
 
 
-def interpreted(path):
-    """Without the check of every kernel that `load` makes, which takes the interpreter minutes."""
-    from sfumato.ops.triton.backend import TritonOps
-    from sfumato.ops.triton.card import Card
-
-    checkpoint = open_checkpoint(path)
-    ops = TritonOps(Card.of(torch.device("cpu")), torch.float32, checkpoint.config.eps)
-    return sfumato.LLM(
-        ModelRunner(load_model(checkpoint, ops, {}), 256), None, checkpoint.defaults, checkpoint.stop_ids
-    )
-
-
 @torch.no_grad()
 def error(llm, model, ids=IDS):
     """The largest difference in a logit, over the largest logit."""
     ours, theirs = llm.logits(ids).cpu(), model(torch.tensor([ids])).logits[0]
     return ((ours - theirs).abs().max() / theirs.abs().max()).item()
-
-
-def refusal(path):
-    with pytest.raises(sfumato.CheckpointError) as caught:
-        load(path)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 def edit_config(folder, **changes):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from denoiser import THOUGHT
+from masked import saved
 
 import sfumato
 
@@ -456,3 +457,18 @@ def test_no_tab_is_wider_than_a_phone_and_dark_is_dark(serve, visit):
     for scheme, colour in (("light", "rgb(255, 254, 252)"), ("dark", "rgb(20, 21, 31)")):
         tab.page.emulate_media(color_scheme=scheme)
         expect(tab(".stage")).to_have_css("background-color", colour)
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown variant")
+def test_a_masked_model_shows_its_masks(visit, serve, tmp_path):
+    server = serve(llm=sfumato.load(saved("llada", tmp_path / "llada", chat=True), "cpu"))
+    tab = visit(server, "write")
+    tab.run()
+    for position, masks in ((0, 32), (5, 27)):
+        tab.seek(position)
+        expect(tab(".token.mask")).to_have_count(masks)
+    expect(tab(".token.revised")).to_have_count(0)
+    options = {"block_length": 4, "steps": 2, "remasking": "random", "regex": "[ab]{6}"}
+    reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], sfumato=options).json()
+    assert re.fullmatch("[ab]{6}", reply["choices"][0]["message"]["content"])
+    assert server.http.get("/v1/models").json()["data"][0]["modes"] == ["auto", "diffusion"]

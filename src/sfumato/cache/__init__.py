@@ -4,7 +4,7 @@ from sfumato.cache import prefixes
 from sfumato.cache.manager import BlockTable, CacheManager, pool_sizes
 from sfumato.cache.pool import PAGE
 from sfumato.cache.storage import AttentionMetadata, KVStorage, cache_bytes
-from sfumato.cache.view import CommitView, PagedKVView
+from sfumato.cache.view import CommitView, PagedKVView, RaggedView
 
 __all__ = [
     "PAGE",
@@ -14,6 +14,7 @@ __all__ = [
     "CommitView",
     "KVStorage",
     "PagedKVView",
+    "RaggedView",
     "cache_bytes",
     "pool_sizes",
     "prefixes",

@@ -31,6 +31,7 @@ class BlockTable:
     cached: bool = False  # no request owns it: it is kept in case another begins the same way
     salt: str | None = None  # only tables of one salt share pages
     prompt: int = 0  # the length of its prompt, once that is encoded
+    scratch: object = None  # the pass whose keys and values lie past `ids`, for as long as they stay there
 
 
 class Storage(Protocol):
@@ -61,6 +62,7 @@ def atomic(change: Callable[Concatenate["CacheManager", P], R]) -> Callable[Conc
 class CacheManager:
     def __init__(self, config: ModelConfig, sizes: tuple[int, int], storage: Storage) -> None:
         self.window, self.lookahead, self._span, self._storage = config.window, config.lookahead, _span(config), storage
+        self.cacheable = config.cacheable
         self.full, self.sliding = map(Pool, sizes)
         self.tables: list[BlockTable] = []  # the least recently used first
         self.changing = 0  # see `atomic`
@@ -97,7 +99,7 @@ class CacheManager:
     @atomic
     def rewind(self, table: BlockTable, length: int) -> None:
         """Shorten to `length`, or to nothing if the window before that point is no longer held."""
-        length = length if self.holds_window(table, length) else 0
+        length, table.scratch = self.cacheable(length) if self.holds_window(table, length) else 0, None
         kept = pages_for(length)
         self.full.release(table.full[kept:])
         self.sliding.release(table.sliding[max(kept, table.evicted) :])
@@ -108,7 +110,7 @@ class CacheManager:
     def fork(self, source: BlockTable, length: int, target: BlockTable) -> None:
         """Make `target` the first `length` tokens of `source`. A page is copied only when one of them writes to it."""
         self.rewind(target, 0)
-        kept = pages_for(length)
+        kept = pages_for(length := self.cacheable(length))
         target.ids, target.full, target.sliding = source.ids[:length], source.full[:kept], source.sliding[:kept]
         target.evicted, target.salt = source.evicted, source.salt
         self.full.share(target.full)
@@ -141,7 +143,7 @@ class CacheManager:
         self.tables = [table for table in self.tables if not table.cached]
         for table in self.tables:
             del table.ids[:], table.full[:], table.sliding[:]
-            table.evicted = 0
+            table.evicted, table.scratch = 0, None
         for pool in (self.full, self.sliding):
             self._storage.zero_pages(pool is self.sliding, pool.touched)
             pool.clear()

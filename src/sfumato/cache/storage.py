@@ -42,6 +42,7 @@ class KVStorage:
         back with the model's.
         """
         self.device, self._max_pages = device, pages_for(context + config.lookahead)
+        self._block = config.causal_block
         self._pools: tuple[list[Tensor], list[Tensor]] = [], []  # the layers of each
         self.layers: list[Tensor] = []
 
@@ -73,7 +74,7 @@ class KVStorage:
         """Each layer's view of the batch."""
         full, sliding = metadata.tables
         return [
-            PagedKVView(Pages(keys, values, sliding if window else full, metadata.lengths, window), causal)
+            PagedKVView(Pages(keys, values, sliding if window else full, metadata.lengths, window, self._block), causal)
             for keys, values, window in self._parts
         ]
 

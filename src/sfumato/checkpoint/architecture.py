@@ -39,11 +39,22 @@ class Architecture(ABC, Generic[Config]):
     architectures: tuple[str, ...] = ()  # the classes that config.json may name; none stands for any
     integer_tensors: frozenset[str] = frozenset()  # any other that is not of floats must be a packed weight's
 
+    def describes(self, root: Json) -> bool:
+        return root.get("model_type") in (self.model_type, *self.aliases)
+
     @abstractmethod
     def config_from_json(self, root: Json) -> Config: ...
 
     def defaults_from_json(self, generation: Json) -> SamplingParams:
         return sampling.from_json(generation)
+
+    def defaults_for(self, name: str, defaults: SamplingParams) -> SamplingParams:
+        """For releases that only the name of their folder or repository tells apart."""
+        return defaults
+
+    def tokenizer_repository(self, config: Config) -> str | None:
+        """Where its tokenizer is, if it is published without one."""
+        return None
 
     def ignores(self, name: str) -> bool:
         """Whether a folder's tensor or module is no part of the text model. Any other must have a slot."""
@@ -96,7 +107,7 @@ def named_in_json(root: Json, known: Architectures) -> Architecture[Any]:
     kind, classes = root.get("model_type"), root.get("architectures") or []
     if not isinstance(classes, list):
         raise OptionError(f"architectures must be a list, not {classes!r:.40}")
-    typed = [one for one in known if kind in (one.model_type, *one.aliases)]
+    typed = [one for one in known if one.describes(root)]
     if not typed:
         raise OptionError(f"model_type is {kind!r:.40}; sfumato runs {_listed([one.model_type for one in known])}")
     for one in typed:

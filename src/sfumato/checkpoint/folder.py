@@ -9,13 +9,14 @@ import tokenizers
 
 from sfumato.checkpoint.architecture import Architecture, Architectures, named_in_json
 from sfumato.checkpoint.base import Checkpoint, Stored
+from sfumato.checkpoint.bpe_files import read_bpe_files
 from sfumato.checkpoint.files import blamed, read_json, read_text, tokenizers_blamed
 from sfumato.checkpoint.layouts import gather
 from sfumato.checkpoint.pieces import sort_tensors
 from sfumato.checkpoint.sampling import stop_ids_from_json
 from sfumato.checkpoint.schemes import read_scheme
 from sfumato.checkpoint.settings import Json
-from sfumato.checkpoint.shards import Entry, list_shard, list_tensors
+from sfumato.checkpoint.shards import INDEX, PICKLE, SINGLE, Entry, check_not_pickled, list_shard, list_tensors
 from sfumato.config import ModelConfig
 from sfumato.params import SamplingParams
 from sfumato.quant import Weight
@@ -44,6 +45,8 @@ class Folder(Checkpoint):
         ignores = self.architecture.ignores
         scheme = read_scheme(folder, ignores)
         with blamed(folder):
+            self.defaults = self.architecture.defaults_for(_release_name(folder), self.defaults)
+            check_not_pickled(folder, {name for name in (SINGLE, INDEX, PICKLE) if lexists(folder / name)})
             entries = {name: entry for name, entry in list_tensors(folder, list_shard).items() if not ignores(name)}
             self._sources = sort_tensors(entries, scheme, self.architecture, config)
             self.config = self.architecture.with_tensors(config, self._sources)
@@ -83,10 +86,16 @@ def read_config(folder: Path, known: Architectures) -> tuple[Architecture[Any], 
 
 def read_tokenizer(folder: Path) -> tokenizers.Tokenizer | None:
     if not lexists(path := folder / TOKENIZER):
-        return None
+        return read_bpe_files(folder)
     content = read_text(path, MAX_TOKENIZER_BYTES)
     with blamed(path), tokenizers_blamed("cannot read the tokenizer"):
         return tokenizers.Tokenizer.from_str(content)
+
+
+def _release_name(folder: Path) -> str:
+    """In the Hugging Face cache, a folder is named for its commit."""
+    folder = folder.absolute()
+    return folder.parents[1].name if folder.parent.name == "snapshots" else folder.resolve().name
 
 
 def _embedded(root: Json) -> Json:

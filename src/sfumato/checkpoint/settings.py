@@ -1,5 +1,6 @@
 """Checked values from transformers' JSON files. Raises OptionError; the caller knows which file to name."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sfumato.config import check_integer
@@ -22,6 +23,13 @@ def section(parent: Json, key: str) -> Json:
     if not isinstance(found := parent.get(key), dict):
         raise OptionError(f"{key} is missing or is not an object")
     return found
+
+
+def check_off(settings: Json, switches: Mapping[str, Sequence[object]], prefix: str = "") -> None:
+    """Each key must be absent, or have one of the values listed for it."""
+    for name, off in switches.items():
+        if settings.get(name, off[0]) not in off:
+            raise OptionError(f"{prefix}{name} = {settings[name]!r:.40} is not supported")
 
 
 def check_heads(heads: int, kv_heads: int, head_size: int) -> None:

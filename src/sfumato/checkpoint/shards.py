@@ -3,7 +3,8 @@
 They are read with pread. From a mapping, all that had been read would stay resident until the file was closed.
 """
 
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -16,7 +17,7 @@ from sfumato.checkpoint.files import MAX_JSON_BYTES, blamed, opened, read_json
 from sfumato.checkpoint.settings import Json
 from sfumato.errors import CheckpointError, OptionError
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX, PICKLE = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 MAX_TENSORS, MAX_NAME, MAX_RANK = 500_000, 255, 8
 
@@ -33,6 +34,12 @@ class Entry(NamedTuple):
         with blamed(self.path), _as_damage():
             tensor: Tensor = self.file.get_tensor(self.name)
         return tensor
+
+
+def check_not_pickled(model: object, files: Collection[str]) -> None:
+    if PICKLE in files and SINGLE not in files and INDEX not in files:
+        once = f"`sfumato convert {shlex.quote(str(model))} NEW_FOLDER` converts it once"
+        raise CheckpointError(f"{model} has its weights only as a pickle, which is never loaded; {once}")
 
 
 def shard_names(folder: Path) -> list[str]:

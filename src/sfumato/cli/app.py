@@ -16,6 +16,7 @@ from sfumato.cli.commands.analyze import analyze
 from sfumato.cli.commands.bench import bench
 from sfumato.cli.commands.chat import chat
 from sfumato.cli.commands.compare import compare
+from sfumato.cli.commands.convert import convert
 from sfumato.cli.commands.decide import decide
 from sfumato.cli.commands.doctor import doctor
 from sfumato.cli.commands.edit import edit
@@ -46,6 +47,7 @@ app.command()(train)
 app.command()(export)
 app.command()(pull)
 app.command()(quantize)
+app.command()(convert)
 app.command()(doctor)
 app.command()(tune)
 app.command("eval")(evaluate)

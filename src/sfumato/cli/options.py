@@ -31,6 +31,7 @@ form_option = functools.partial(typer.Option, rich_help_panel="Form of the reply
 _PANELS = {
     "tokens": "Token by token (the checkpoint sets the defaults)",
     "canvas": "Canvas (the checkpoint sets the defaults)",
+    "masks": "Masked models (each family sets the defaults)",
 }
 Group = TypeVar("Group")
 
@@ -89,12 +90,14 @@ def _announce(checkpoint: "Checkpoint", plan: "Plan") -> None:
 
 
 def _with_sampling_flags(group: type[Group]) -> type[Group]:
-    """Gives a class a field for each numeric option of `SamplingParams`, which also checks them."""
+    """Gives a class a field for each sampling option of `SamplingParams`, which also checks them."""
     for name, option in OPTIONS.items():
         if panel := _PANELS.get(option.metadata["scope"]):
-            metavar = "N" if int in get_args(option.type) else "X"
+            kinds = get_args(option.type)
+            metavar = "N" if int in kinds else "X" if float in kinds else "NAME"
             flag = typer.Option(metavar=metavar, help=option.metadata["help"], rich_help_panel=panel)
-            group.__annotations__[name] = Annotated[option.type, flag]
+            declared = str | None if metavar == "NAME" else option.type
+            group.__annotations__[name] = Annotated[declared, flag]
             setattr(group, name, None)
     return group
 

@@ -40,14 +40,13 @@ class Side:
 
     def check(self) -> None:
         """As far as headers show, so that the second side is not found wrong after the first has run."""
-        from sfumato.decoding import DECODERS
+        from sfumato.decoding import WITH_LOOKUP, decoders_for, missing_mode
         from sfumato.loading.loader import Loader
 
         loader = Loader(**dataclasses.asdict(self.model))
         checkpoint = loader.open()
         loader.plan(checkpoint.config, loader.footprint(checkpoint))
-        drafts = self.mode == "verified" and self.model.drafter is not None
-        needs_canvas = any(decoder.needs_canvas for mode, decoder in DECODERS.items() if mode == self.mode)
-        if needs_canvas and not (drafts or checkpoint.config.canvas):
-            lacking = "a canvas or a drafter" if self.mode == "verified" else "a canvas"
-            raise OptionError(f"mode {self.mode!r} needs {lacking}, and {checkpoint.path} has none")
+        modes = decoders_for(checkpoint.config, None if self.model.drafter is None else WITH_LOOKUP)
+        for mode in get_args(Mode):
+            if mode == self.mode and mode not in modes:
+                raise missing_mode(checkpoint.config, mode, f"{checkpoint.path}: mode {mode!r}")

@@ -30,7 +30,7 @@ def edit_of(tokens: int) -> Forecast:
 def default_mode(runner: ModelRunner) -> Mode:
     """It is "auto" only where the request decides. An adapter may have changed the denoiser alone."""
     if not runner.config.canvas:
-        return "causal"
+        return "diffusion" if runner.config.masking else "causal"
     on_card = runner.device.type != "cpu" and runner.model.expert_cache is None
     is_fixed = on_card or PassCost(runner.model).parameters < _MIN_PARAMETERS
     return "diffusion" if is_fixed or runner.model.has_adapter else "auto"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sfumato.decoding.masked import Predictor
 from sfumato.decoding.passes import Forward, Prefill, Task
 from sfumato.runners.model_runner import ModelRunner
 
@@ -20,6 +21,11 @@ def canvas_logits(
 ) -> Task[Tensor, None]:
     prefilled = yield from Prefill(prompt, len(prompt))
     yield _finite(runner, runner.canvas_logits(prefilled.table, canvas, previous))
+
+
+def masked_logits(runner: ModelRunner, prompt: list[int], canvas: list[int]) -> Task[Tensor, None]:
+    hidden = yield from Predictor(runner, prompt).predict(canvas, len(canvas))
+    yield _finite(runner, hidden.logits(0, len(canvas)))
 
 
 def _finite(runner: ModelRunner, logits: Tensor) -> Tensor:

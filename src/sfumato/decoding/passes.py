@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sfumato.cache import BlockTable
 from sfumato.params import Progress
+from sfumato.runners.masked_runner import MaskedInput
 from sfumato.runners.outputs import HiddenStates, StepOutput
 from sfumato.sampling import Canvas, Draw
 
@@ -25,6 +26,11 @@ class Pass(Generic[Result]):
 
     context: list[int]
     length: int
+
+    @property
+    def reach(self) -> int:
+        """The tokens that it needs pages for, besides a lookahead."""
+        return self.length
 
     def __iter__(self) -> Generator[Self, Any, Result]:
         """`result = yield from the_pass` is a task's `await`."""
@@ -80,6 +86,17 @@ class Denoise(Pass[StepOutput]):
     @property
     def rows(self) -> int:
         return self.canvas.ids.shape[1]
+
+
+@dataclass(frozen=True)
+class Unmask(Pass[HiddenStates]):
+    """A masked model's pass over tokens that the cache does not keep."""
+
+    given: MaskedInput
+
+    @property
+    def reach(self) -> int:
+        return self.given.end
 
 
 class PrefillProgress(NamedTuple):

@@ -8,7 +8,8 @@ from sfumato.runners.model_runner import ModelRunner
 
 
 def prefill(runner: ModelRunner, prompt: list[int], length: int, params: SamplingParams) -> Task[Never, int]:
-    """Encodes `prompt[:length]`, and returns how many of those tokens were in the cache already."""
+    """Encodes what can be kept of `prompt[:length]`, and returns how many of those tokens were in the cache already."""
+    length = runner.config.cacheable(length)
     encoded, progress, salt = 0, params.progress, params.cache_salt
     if progress:
         result = yield from MatchPrefix(prompt, length, salt)

@@ -13,11 +13,13 @@ import torch
 
 from sfumato.decoding import Task
 from sfumato.decoding.canvas import CanvasState, canvas_rows
+from sfumato.decoding.masked import Predictor
 from sfumato.decoding.prefill import prefill
 from sfumato.editing import questions as asking
 from sfumato.editing.questions import Question
+from sfumato.editing.surroundings import reply_size, require_chat
 from sfumato.engine import InputProcessor
-from sfumato.errors import PromptError
+from sfumato.errors import OptionError, PromptError
 from sfumato.outputs import Usage
 from sfumato.params import SamplingParams
 
@@ -38,6 +40,11 @@ def decide(
     processor: InputProcessor, state: object, questions: object, seed: int | None = None, cache_salt: str | None = None
 ) -> Task[Decisions, None]:
     processor.require_canvas("decide")
+    require_chat(processor, "decide")
+    if (masking := processor.config.masking) and not processor.config.is_two_way:
+        raise OptionError(
+            "decide needs a model that fills a whole reply in one pass, and this one writes block by block"
+        )
     params, runner = processor.resolve(SamplingParams(seed=seed, steps=1, cache_salt=cache_salt)), processor.runner
     pages = [
         (processor.prompt_ids(asking.prompt(state, [slot[1] for slot in slots], processor.tokenizer)), template, slots)
@@ -48,11 +55,16 @@ def decide(
         answers, cached = {}, 0
         for number, (prompt, template, slots) in enumerate(pages):
             cached += yield from prefill(runner, prompt, len(prompt), params)
-            canvas = CanvasState(runner, prompt, len(prompt), seed or 0, number, params.sampler, len(template))
             free = [position for _, _, position, _ in slots]
-            canvas.start({at: token for at, token in enumerate(template) if at not in free})
-            result = yield from canvas.step()
-            for first, logits in result.hidden.select(free).blocks():
+            if masking:
+                processor.check_length(prompt + template)
+                masked = [masking.mask_id if at in free else token for at, token in enumerate(template)]
+                hidden = yield from Predictor(runner, prompt).predict(masked, len(masked))
+            else:
+                canvas = CanvasState(runner, prompt, len(prompt), seed or 0, number, params.sampler, len(template))
+                canvas.start({at: token for at, token in enumerate(template) if at not in free})
+                hidden = (yield from canvas.step()).hidden
+            for first, logits in hidden.select(free).blocks():
                 for (name, question, _, labels), row in zip(slots[first:], logits, strict=False):
                     answers[name] = _answer(question, torch.softmax(row[labels].cpu().double(), 0).tolist())
         yield Decisions(answers, Usage(sum(len(page[0]) for page in pages), len(answers), cached), len(pages))
@@ -62,7 +74,7 @@ def decide(
 
 def _templates(processor: InputProcessor, questions: dict[str, Question]) -> Iterator[tuple[list[int], list[_Slot]]]:
     """As few canvases as hold all the answers. The released model ends a turn and then pads."""
-    tokenizer, size, waiting = processor.tokenizer, processor.config.canvas, list(questions.items())
+    tokenizer, size, waiting = processor.tokenizer, reply_size(processor), list(questions.items())
     chat_format = processor.chat_format
     pad = chat_format.turn_end if chat_format.pad is None else chat_format.pad
     while waiting:

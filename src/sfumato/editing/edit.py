@@ -10,7 +10,7 @@ from sfumato.decoding import Task
 from sfumato.decoding.auto import edit_of
 from sfumato.editing.attempts import Attempts
 from sfumato.editing.passage import EDIT, INSTRUCTION, Passage
-from sfumato.editing.surroundings import checked_text, fitted, line_end, with_line_feeds
+from sfumato.editing.surroundings import checked_text, fitted, line_end, require_chat, with_line_feeds
 from sfumato.engine import InputProcessor
 from sfumato.errors import ContextError, OptionError, PromptError
 from sfumato.outputs import Commit, Draft, Event, Finished
@@ -46,6 +46,7 @@ def rewrite(
     """The reply's text is the new region, or with `whole` the file. If it is cut off, it is the old one."""
     forecast = edit_of(1 + len(checked_text(region, "text")) // _CHARACTERS_A_TOKEN)
     attempts, tokenizer = Attempts(processor, "edit", params, drafts, forecast), processor.tokenizer
+    require_chat(processor, "edit")
     if not checked_text(instruction, "instruction").strip():
         raise PromptError("the instruction is empty")
     if params.stops:

@@ -19,12 +19,22 @@ from sfumato.decoding.auto import HOLE
 from sfumato.decoding.passes import Forward
 from sfumato.editing.attempts import Attempts
 from sfumato.editing.hole import MARK, Hole, end_of_hole, unfenced
-from sfumato.editing.surroundings import REACH, checked_text, fitted, line_end, with_line_feeds
+from sfumato.editing.masked_hole import fill_masks
+from sfumato.editing.surroundings import (
+    REACH,
+    checked_text,
+    fitted,
+    line_end,
+    reply_size,
+    require_chat,
+    with_line_feeds,
+)
 from sfumato.engine import InputProcessor
 from sfumato.errors import OptionError, PromptError
 from sfumato.outputs import UNSOLVED, Commit, Draft, Event, Finished, Logprob, Reply
-from sfumato.params import SamplingParams
+from sfumato.params import MAX_MASKS, SamplingParams
 from sfumato.sampling.tokens import logprobs
+from sfumato.text.formats.base import Plain
 
 Strategy = Literal["anchor", "slots"]
 SLOT_LENGTHS = range(49)
@@ -122,7 +132,9 @@ class Filler:
         length: int | None = None,
         drafts: bool = False,
     ) -> None:
-        self.processor, self.strategy = processor, strategy or ("anchor" if length is None else "slots")
+        config, chats = processor.config, not isinstance(processor.chat_format, Plain)
+        by_anchor = length is None and (chats or not config.is_two_way)
+        self.processor, self.length, self.strategy = processor, length, strategy or ("anchor" if by_anchor else "slots")
         if self.strategy == "slots" and given.mode in (None, "auto"):
             given = given.updated({"mode": "diffusion"})
         self.attempts = Attempts(processor, "infill", given, drafts, HOLE)
@@ -131,7 +143,12 @@ class Filler:
             raise OptionError(f"strategy must be 'slots', or 'anchor' without a length, not {strategy!r:.40}")
         if self.strategy == "slots" and self.params.mode != "diffusion":
             raise OptionError("strategy 'slots' needs mode 'diffusion': only a canvas sees the pins to its right")
-        self.lengths = SLOT_LENGTHS if length is None else [check_integer("length", length, 0, processor.config.canvas)]
+        if self.strategy == "slots" and config.masking and not config.is_two_way:
+            raise OptionError("a length or strategy 'slots' needs a model that sees the text after its block")
+        if self.strategy == "anchor":
+            require_chat(processor, "strategy 'anchor'")
+        most = config.canvas or min(MAX_MASKS, processor.context - 1)
+        self.lengths = SLOT_LENGTHS if length is None else [check_integer("length", length, 0, most)]
         steps = given.steps or (SLOT_STEPS if length is None else None)
         self.slot_params = self.params.updated({"mode": "diffusion", "steps": steps})
 
@@ -142,8 +159,11 @@ class Gap:
         self.filler, self.processor, self.tokenizer = filler, filler.processor, filler.processor.tokenizer
         self.solved = True  # until no text for it turns out to be likely
         self.line_end = line_end(prefix, suffix + later)
+        self._sides, self.opening = (prefix, suffix + later), list[int]()
+        if self.processor.config.masking and filler.strategy == "slots":
+            return
         hole = Hole.between(
-            with_line_feeds(prefix), with_line_feeds(suffix), self.tokenizer, self.processor.config.canvas
+            with_line_feeds(prefix), with_line_feeds(suffix), self.tokenizer, reply_size(self.processor)
         )
         self.hole = replace(hole, after=hole.after + with_line_feeds(later))
         passage = fitted(self.processor, self.hole.passage, [checked_text(other, "others") for other in others])
@@ -154,10 +174,16 @@ class Gap:
         self.processor.check_length(self.prompt + self.opening + self.closing)
 
     def fill(self) -> Task[Draft, Reply]:
+        params, is_masked = self.filler.params, self.processor.config.masking is not None
+        if self.filler.strategy == "slots" and is_masked:
+            reply = yield from fill_masks(self.filler.attempts, *self._sides, self.filler.length)
+            return self._cut(reply, self.filler.attempts.text_of(reply.token_ids), complete=True)
         if self.filler.strategy == "slots":
             return (yield from self._by_slots(self.filler.lengths))
-        params = self.filler.params
         reply, written = yield from self._rewrite(params)
+        if self._missed(reply, written) and is_masked:  # it has no causal pass to fall back on, or to rank lengths with
+            self.solved = False
+            return self._cut(reply, "", complete=False)
         if self._missed(reply, written) and params.mode == "diffusion":
             # A canvas must guess where the anchor begins before it knows the hole. Token by token it need not.
             self.filler.attempts.note("a canvas lost the text after the hole, so the hole was written in verified mode")

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from sfumato.editing.passage import AFTER, BEFORE, EDIT, OTHERS, Passage
 from sfumato.engine import InputProcessor
-from sfumato.errors import PromptError
+from sfumato.errors import OptionError, PromptError
+from sfumato.text.formats.base import Plain
 from sfumato.text.tokenizer import check_unicode
 
 MAX_TOKENS = 8192  # of the file and its neighbours; an editor waits for each one that is not cached
 _CHARACTERS_A_TOKEN = 8
+_MASKS = 128
 REACH = 2 * MAX_TOKENS * _CHARACTERS_A_TOKEN  # characters; text further from a hole than this is never shown
 
 
@@ -31,9 +33,19 @@ def line_end(before: str, after: str) -> str:
     return ends[-1] if ends else "\n"
 
 
+def reply_size(processor: InputProcessor) -> int:
+    """The tokens that a model writes at once."""
+    return processor.config.canvas or _MASKS
+
+
+def require_chat(processor: InputProcessor, what: str) -> None:
+    if isinstance(processor.chat_format, Plain):
+        raise OptionError(f"{what} needs a model that follows instructions, and this one has no known chat format")
+
+
 def fitted(processor: InputProcessor, passage: Passage, others: Sequence[str] = (), reserved: int = 0) -> Passage:
     """With the nearest text that fits. `reserved` is for a passage and a reply that need more than a canvas each."""
-    fixed = len(processor.tokenizer.encode(OTHERS + AFTER + BEFORE + EDIT)) + 2 * processor.config.canvas + reserved
+    fixed = len(processor.tokenizer.encode(OTHERS + AFTER + BEFORE + EDIT)) + 2 * reply_size(processor) + reserved
     budget, shown = max(0, min(MAX_TOKENS, processor.context * 3 // 4 - fixed)), list[str]()
     spare = budget // 4
     for other in map(with_line_feeds, reversed(others)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sfumato.cache import BlockTable, prefixes
-from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Pass, Prefill, Prefilled, Propose, Task
+from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Pass, Prefill, Prefilled, Propose, Task, Unmask
 from sfumato.engine.scheduler import Scheduler
 from sfumato.engine.sequence import Sequence
 from sfumato.errors import NumericalError
@@ -138,6 +138,9 @@ class Engine:
         """The passes are all of one kind."""
         if steps := [(one.canvas, one.draw) for one in passes if isinstance(one, Denoise)]:
             return self.runner.denoise(tables, steps)
+        if masked := [one.given for one in passes if isinstance(one, Unmask)]:
+            assert self.runner.masked
+            return self.runner.masked.run(tables, masked)
         if asked := [one for one in passes if isinstance(one, Propose)]:
             tokens, hidden = [one.context[one.length] for one in asked], [one.hidden for one in asked]
             drafts = self.runner.propose(tables, tokens, hidden, max(one.count for one in asked))

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sfumato.config import check_integer
-from sfumato.decoding import DECODERS, WITH_LOOKUP, WITH_MODEL, Decoder, Request, Task
+from sfumato.decoding import WITH_LOOKUP, WITH_MODEL, Decoder, Request, Task, decoders_for, missing_mode
 from sfumato.decoding.auto import CHAT, STRUCTURED, Forecast, default_mode, quicker_mode
+from sfumato.decoding.masked import check_options
 from sfumato.errors import CheckpointError, ContextError, OptionError, PromptError
 from sfumato.outputs import Event
 from sfumato.params import Messages, Mode, SamplingParams
@@ -38,9 +39,8 @@ class InputProcessor:
         """
         self.runner, self.config, self.context = runner, runner.config, runner.context
         looks_up = runner.model.ops.name != "reference"  # whose sums depend on how many rows a pass has
-        self.has_drafter, self.decoders = lookup or runner.drafter is not None, dict(DECODERS)
-        if self.has_drafter:
-            self.decoders["verified"] = WITH_LOOKUP if lookup else WITH_MODEL
+        self.has_drafter = lookup or runner.drafter is not None
+        self.decoders = decoders_for(self.config, WITH_LOOKUP if lookup else WITH_MODEL if runner.drafter else None)
         mode = "verified" if self.has_drafter else default_mode(runner)
         self.defaults = SamplingParams(mode=mode, lookup=looks_up).updated(defaults.given())
         self.stop_ids = stop_ids | (chat_format.stop_ids if chat_format else frozenset())
@@ -73,11 +73,11 @@ class InputProcessor:
     @property
     def modes(self) -> list[Mode]:
         """Those that this model can write in."""
-        return [mode for mode, decoder in self.decoders.items() if self.config.canvas or not decoder.needs_canvas]
+        return list(self.decoders)
 
     def require_mode(self, mode: Mode, name: str) -> None:
         if mode not in self.modes:
-            self.require_canvas(name, " or a drafter" * (mode == "verified"))
+            raise missing_mode(self.config, mode, name)
 
     def request(self, prompt: Prompt, given: SamplingParams, drafts: bool = False) -> Request:
         params, is_chat = self.resolve(given), isinstance(prompt, str) or _has_messages(prompt)
@@ -117,7 +117,8 @@ class InputProcessor:
 
     def may_sample_tokens(self, mode: Mode | None) -> bool:
         """Whether temperature, filters and penalties can act on a reply that is asked for in this mode."""
-        return self._asked(mode) == "auto" or self.decoders[self._asked(mode)].samples_tokens
+        decoder = self.decoders.get(self._asked(mode))
+        return decoder is None or decoder.samples_tokens
 
     def resolve(self, given: SamplingParams, forecast: Forecast = CHAT, most: float = math.inf) -> SamplingParams:
         """With a mode, a seed, and the decoder's and the checkpoint's defaults for what was not given.
@@ -127,14 +128,15 @@ class InputProcessor:
         if (mode := self._asked(given.mode)) == "auto":
             most = int(min(most, given.max_tokens or self.context))
             mode = "diffusion" if given.given("canvas") or given.pins else quicker_mode(self.runner, forecast, most)
-        elif given.mode in (None, "auto") and self.config.canvas and given.given("canvas"):
+        elif given.mode in (None, "auto") and self.config.diffuses and (given.given("canvas") or given.given("masks")):
             mode = "diffusion"  # a drafter would have no use for them
         self.require_mode(mode, f"mode {mode!r}")
-        for name in given.given("canvas"):
-            self.require_canvas(name)
+        self._check_diffusion_options(given)
         self.check_ids(given.suppress_tokens or [], "suppress_tokens", may_be_empty=True)
         decoder = self.decoders[mode]
         params = self.defaults.updated(decoder.defaults.given() | given.given() | {"mode": mode})
+        if self.config.masking:  # or a mask might be revealed as a mask
+            params = params.updated({"suppress_tokens": (*(params.suppress_tokens or ()), self.config.masking.mask_id)})
         # Between its canvases, a diffusion model samples tokens at the temperature that its steps end near.
         temperature = params.sampler.t_min if self.config.canvas else 0.0
         seed = 0 if given.temperature == 0 else secrets.randbits(32)  # a canvas starts from noise at any temperature
@@ -147,9 +149,9 @@ class InputProcessor:
         idle = names and not self.decoder_for(resolved).samples_tokens
         return [f"a canvas is not sampled with {' or '.join(names)}; the causal and verified modes are"] if idle else []
 
-    def require_canvas(self, what: str, otherwise: str = "") -> None:
-        if not self.config.canvas:
-            raise OptionError(f"{what} needs a canvas{otherwise}, and this model has none: it writes token by token")
+    def require_canvas(self, what: str) -> None:
+        """DiffusionGemma's, or a masked model's blocks."""
+        self.require_mode("diffusion", what)
 
     def budget(self, prompt: list[int], params: SamplingParams) -> int:
         return min(self.context - len(prompt), params.max_tokens or self.context)
@@ -177,6 +179,14 @@ class InputProcessor:
             if type(token) is not int or not 0 <= token < self.config.vocab:
                 raise PromptError(f"{token!r:.40} in the {name} is not a token id (0 to {self.config.vocab - 1:,})")
         return list(ids)
+
+    def _check_diffusion_options(self, given: SamplingParams) -> None:
+        if self.config.masking:
+            return check_options(self.config, given)
+        for name in given.given("masks"):
+            raise OptionError(f"{name} is for masked models, such as LLaDA and Dream, and this is not one")
+        for name in given.given("canvas"):
+            self.require_canvas(name)
 
     def _asked(self, mode: Mode | None) -> Mode:
         return (self.defaults.mode or "auto") if mode in (None, "auto") else mode

@@ -6,10 +6,11 @@ prefilled again.
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from itertools import accumulate
 
 from sfumato.cache import prefixes
 from sfumato.config import MAX_BATCH
-from sfumato.decoding.passes import Denoise, Forward, PromptPass, Propose
+from sfumato.decoding.passes import Denoise, Forward, PromptPass, Propose, Unmask
 from sfumato.engine.sequence import Sequence
 from sfumato.runners.model_runner import ModelRunner
 
@@ -107,6 +108,12 @@ class Scheduler:
             size = self.runner.batch_size(_worth_padding(lengths), lengths[0], denoise=False)
             yield [sequence for _, sequence in causal[:size]]
             del causal[:size]
+        ragged = [(len(one.pending.given.tokens), one) for one in ready if isinstance(one.pending, Unmask)]
+        while ragged:
+            totals = accumulate(rows for rows, _ in ragged[:MAX_BATCH])
+            size = max(1, sum(total <= self.runner.chunk for total in totals))
+            yield [sequence for _, sequence in ragged[:size]]
+            del ragged[:size]
 
     def release_finished(self) -> None:
         for sequence in [one for one in list(self.sequences) if one.finished]:
@@ -118,7 +125,7 @@ class Scheduler:
     def _admit(self, candidates: list[Sequence]) -> tuple[list[Sequence], int]:
         """Those that fit in the cache together, and the most tokens that one of them may prefill at a time."""
         live = (one for one in candidates if not one.finished)
-        wanted = [(one, one.table, one.pending.length) for one in live if one.table and one.pending]
+        wanted = [(one, one.table, one.pending.reach) for one in live if one.table and one.pending]
         chunk = self.cache.admit([(table, length) for _, table, length in wanted])
         return [one for one, table, _ in wanted if table.scheduled and one.runnable], min(chunk, self.runner.chunk)
 

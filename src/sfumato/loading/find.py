@@ -5,8 +5,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from sfumato.checkpoint import MINI, hub
+from tokenizers import Tokenizer
+
+from sfumato.checkpoint import MINI, Checkpoint, hub
 from sfumato.checkpoint.files import opened
+from sfumato.checkpoint.folder import TOKENIZER, read_tokenizer
 from sfumato.checkpoint.hub.names import gguf_files
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
@@ -39,6 +42,17 @@ def find(model: str | os.PathLike[str] | None, approve: Approve, drafter: bool =
             return here
         raise CheckpointError(f"{text} is not a folder here; `sfumato pull {release.short}` gets that release")
     raise CheckpointError(f"no such {'drafter' if drafter else 'model'} folder or GGUF file: {text}")
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
+    """Its own, or else the one that its family borrows from another repository."""
+    own, repository = checkpoint.tokenizer(), checkpoint.architecture.tokenizer_repository(checkpoint.config)
+    if own is not None or repository is None:
+        return own
+    try:
+        return read_tokenizer(hub.fetch_files(repository, [TOKENIZER]))
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}; or put its {TOKENIZER} in {checkpoint.path}, which needs it") from None
 
 
 def _announced_mini() -> Path:

@@ -105,6 +105,8 @@ class Loader:
         check_is_model(name, config)
         if self.adapter:
             check_adapter(self.adapter, config)
+        if self._drafter_name is not None and not config.has_causal_pass:
+            raise OptionError(f"a drafter needs a causal model, and {name} writes only by unmasking")
         if self.drafter:
             self.drafter.check(config)
 

@@ -14,6 +14,7 @@ from sfumato.config import ModelConfig
 from sfumato.models.layers import Model
 from sfumato.ops import Ops
 from sfumato.quant import Role
+from sfumato.text import ChatFormat, Tokenizer, chat_format_for
 from sfumato.text.formats.gemma4 import Dialect
 
 HEAD = "lm_head.weight"
@@ -29,6 +30,7 @@ class Slot:
     packed_as: Role | None = None  # the role whose format a recipe gives it, if not its own
     on_host: bool = False  # a table that is only ever indexed, and so need not be on the device
     holds_ids: bool = False
+    keeps_float32: bool = False  # a vector that decides a choice
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,6 +65,9 @@ class Family(Architecture[Config]):
     def adapter_changes(self, adapter: Adapter) -> tuple[Changes, ...]:
         """Under the checkpoint's names. A second set is for the causal pass, if that is adapted separately."""
         return (adapter.changes,)
+
+    def chat_format(self, config: Config, tokenizer: Tokenizer, template: str | None) -> ChatFormat:
+        return chat_format_for(tokenizer, template, self.chat_dialect(config))
 
     def chat_dialect(self, config: Config) -> Dialect:
         """For a model with Gemma 4's markers."""

@@ -44,6 +44,10 @@ class Layer(nn.Module):
         self.key_gain = parameter(attention.head_size) if attention.qk_norm and not attention.shares_kv else None
         self.output: Weight = parameter(hidden, attention.widths[0])
 
+    def project(self, ops: Ops, normed: Operand, rope: RopeTables) -> Tensor:
+        """Queries, keys and values, before their norms and RoPE."""
+        return ops.linear(normed, self.qkv)
+
     def heads(self, rope: RopeTables) -> Heads:
         return Heads.of(self.attention, *rope[self.attention], self.query_gain, self.key_gain, self.qkv_bias)
 
@@ -127,7 +131,7 @@ class Model(nn.Module):
         normed = self._stack(x, rope, kv[:whole], True, self._per_layer(x, looked_up, whole), taps)
         if whole == n:
             last = self.stack(causal=True)[n]
-            self.ops.store(self.ops.linear(normed, last.qkv), last.heads(rope), kv[n].pages)
+            self.ops.store(last.project(self.ops, normed, rope), last.heads(rope), kv[n].pages)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.logits(hidden, self.head, self.config.soft_cap)

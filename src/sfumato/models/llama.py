@@ -89,9 +89,10 @@ class Qwen3Config(LlamaConfig):
 
 
 class LlamaLayer(Layer):
-    def __init__(self, config: LlamaConfig, attention: AttentionConfig) -> None:
+    def __init__(self, config: LlamaConfig, attention: AttentionConfig, mlp_width: int | None = None) -> None:
         super().__init__(config.hidden, attention)
-        self.activation, hidden, width = config.activation, config.hidden, config.mlp_width
+        self.activation, hidden = config.activation, config.hidden
+        width = config.mlp_width if mlp_width is None else mlp_width
         self.output_bias = parameter(hidden) if config.output_bias else None
         self.mlp_in = parameter(hidden)
         self.mlp_gate_up: Weight = parameter(2 * width, hidden)
@@ -102,14 +103,17 @@ class LlamaLayer(Layer):
     def forward(
         self, ops: Ops, x: Tensor, normed: Operand, rope: RopeTables, kv: KVView, causal: bool, after: Reader
     ) -> tuple[Tensor, Operand]:
-        branch = ops.linear(kv.attend(ops, ops.linear(normed, self.qkv), self.heads(rope), self.output), self.output)
+        branch = ops.linear(kv.attend(ops, self.project(ops, normed, rope), self.heads(rope), self.output), self.output)
         if self.output_bias is not None:
             branch = branch + self.output_bias
-        x, (normed,) = ops.add_and_norm(x, branch, None, (Reader(self.mlp_in, self.mlp_gate_up),))
-        x, (normed,) = ops.add_and_norm(x, self.feed_forward(ops, normed), None, (after,))
+        x, inputs = ops.add_and_norm(x, branch, None, self.mlp_readers())
+        x, (normed,) = ops.add_and_norm(x, self.feed_forward(ops, *inputs), None, (after,))
         return x, normed
 
-    def feed_forward(self, ops: Ops, normed: Operand) -> Tensor:
+    def mlp_readers(self) -> list[Reader]:
+        return [Reader(self.mlp_in, self.mlp_gate_up)]
+
+    def feed_forward(self, ops: Ops, normed: Operand, *_: Operand) -> Tensor:
         if self.mlp_gate_up_bias is None or self.mlp_down_bias is None:
             return ops.mlp(normed, self.mlp_gate_up, self.mlp_down, self.activation)
         gate_up = ops.linear(normed, self.mlp_gate_up) + self.mlp_gate_up_bias  # too rare to fuse
@@ -130,13 +134,7 @@ class LlamaFamily(Family[LlamaConfig]):
         return Model(config, ops, (LlamaLayer(config, attention) for attention in config.layers), config.tied_head)
 
     def slots(self, config: LlamaConfig) -> Iterator[Slot]:
-        hidden, width, attention = config.hidden, config.mlp_width, config.attention
-
-        def linear(ours: str, rows: dict[str, int], columns: int, bias: bool) -> Iterator[Slot]:
-            yield Slot(ours, {f"{name}_proj.weight": (count, columns) for name, count in rows.items()}, "dense")
-            if bias:
-                yield Slot(f"{ours}_bias", {f"{name}_proj.bias": (count,) for name, count in rows.items()})
-
+        hidden, attention = config.hidden, config.attention
         yield Slot("embedding", {_EMBEDDING: (config.vocab, hidden)}, "embedding")
         if not config.tied_head:
             yield Slot("untied_head", {HEAD: (config.vocab, hidden)}, "embedding")
@@ -145,16 +143,19 @@ class LlamaFamily(Family[LlamaConfig]):
             ours, theirs = f"layers.{n}", f"model.layers.{n}"
             qkv = {f"{theirs}.self_attn.{part}": rows for part, rows in zip("qkv", attention.widths, strict=True)}
             yield Slot(f"{ours}.attention_in", {f"{theirs}.input_layernorm.weight": (hidden,)})
-            yield from linear(f"{ours}.qkv", qkv, hidden, attention.qkv_bias)
+            yield from _linear(f"{ours}.qkv", qkv, hidden, attention.qkv_bias)
             if attention.qk_norm:
                 yield Slot(f"{ours}.query_gain", {f"{theirs}.self_attn.q_norm.weight": (attention.head_size,)})
                 yield Slot(f"{ours}.key_gain", {f"{theirs}.self_attn.k_norm.weight": (attention.head_size,)})
             output = {f"{theirs}.self_attn.o": hidden}
-            yield from linear(f"{ours}.output", output, attention.widths[0], config.output_bias)
+            yield from _linear(f"{ours}.output", output, attention.widths[0], config.output_bias)
             yield Slot(f"{ours}.mlp_in", {f"{theirs}.post_attention_layernorm.weight": (hidden,)})
-            gate_up = {f"{theirs}.mlp.gate": width, f"{theirs}.mlp.up": width}
-            yield from linear(f"{ours}.mlp_gate_up", gate_up, hidden, config.mlp_bias)
-            yield from linear(f"{ours}.mlp_down", {f"{theirs}.mlp.down": hidden}, width, config.mlp_bias)
+            yield from self.mlp_slots(config, n, f"{theirs}.mlp")
+
+    def mlp_slots(self, config: LlamaConfig, n: int, theirs: str) -> Iterator[Slot]:
+        hidden, width, bias = config.hidden, config.mlp_widths[n], config.mlp_bias
+        yield from _linear(f"layers.{n}.mlp_gate_up", {f"{theirs}.gate": width, f"{theirs}.up": width}, hidden, bias)
+        yield from _linear(f"layers.{n}.mlp_down", {f"{theirs}.down": hidden}, width, bias)
 
     # Folders
 
@@ -311,6 +312,12 @@ class Qwen3Family(Qwen2Family):
 
     def biases(self, root: Json) -> tuple[bool, bool, bool]:
         return flag(root, "attention_bias"), flag(root, "attention_bias"), False
+
+
+def _linear(ours: str, rows: dict[str, int], columns: int, bias: bool) -> Iterator[Slot]:
+    yield Slot(ours, {f"{name}_proj.weight": (count, columns) for name, count in rows.items()}, "dense")
+    if bias:
+        yield Slot(f"{ours}_bias", {f"{name}_proj.bias": (count,) for name, count in rows.items()})
 
 
 def _scaled(config: LlamaConfig, scaling: RopeScaling | None) -> LlamaConfig:

@@ -9,7 +9,7 @@ from sfumato.checkpoint.adapter import Adapter, Changes
 from sfumato.checkpoint.folder import Folder
 from sfumato.checkpoint.gguf import GgufFile
 from sfumato.config import ModelConfig
-from sfumato.models import diffusion_gemma, drafters, gemma4, llama
+from sfumato.models import diffusion_gemma, drafters, gemma4, llama, masked
 from sfumato.models.family import Family, Slot
 
 FAMILIES: list[Family[Any]] = [
@@ -19,6 +19,7 @@ FAMILIES: list[Family[Any]] = [
     llama.LlamaFamily(),
     llama.Qwen2Family(),
     llama.Qwen3Family(),
+    *masked.FAMILIES,
     drafters.AssistantFamily(),
     drafters.DFlashFamily(),
 ]

@@ -78,8 +78,8 @@ def _held(weight: Weight, slot: Slot, ops: Ops, recipe: Recipe) -> Weight:
             formats = " and ".join(map(format_of, weight.parts))
             raise CheckpointError(f"{' and '.join(slot.parts)} must have one format, not {formats}")
         return Mixed(tuple(_held(part, slot, ops, recipe) for part in weight.parts))
-    if slot.holds_ids:
-        return unpack(weight, torch.int64).to(ops.device)
+    if slot.holds_ids or slot.keeps_float32:
+        return unpack(weight, torch.int64 if slot.holds_ids else torch.float32).to(ops.device)
     weight = weight if slot.on_host else moved(weight, ops.device)
     format = held_format(format_of(weight), slot, ops.dtype, recipe)
     if slot.on_host and format in (None, format_of(weight)):  # no kernel reads it, so it is not copied to be aligned

@@ -160,8 +160,9 @@ class Ops:
                 keys, values = (pool[table[seen // size], seen % size].to(own.dtype) for pool in pages[:2])
                 scores = torch.einsum("tkgd,skd->tkgs", grouped, keys)
                 if causal:
-                    distance = positions[-len(own) :, None, None, None] - seen
-                    scores.masked_fill_((distance < 0) | (distance >= (pages.window or len(positions))), lowest)
+                    at = positions[-len(own) :, None, None, None]
+                    later = seen // pages.block > at // pages.block
+                    scores.masked_fill_(later | (at - seen >= (pages.window or len(positions))), lowest)
                 before, top = top, torch.maximum(top, scores.amax(-1, keepdim=True))
                 weights, shrink = (scores - top).exp(), (before - top).exp()
                 total = total * shrink + weights.sum(-1, keepdim=True)

@@ -61,6 +61,7 @@ class Pages(NamedTuple):
     table: Tensor  # int32 [B, most pages]: where each request's n-th page lies
     lengths: Tensor  # int32 [B]: tokens held before this pass
     window: int | None
+    block: int = 1  # a causal row sees to the end of its block, of so many positions
 
 
 class Routes(NamedTuple):

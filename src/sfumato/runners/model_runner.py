@@ -15,6 +15,7 @@ from sfumato.errors import NumericalError
 from sfumato.models import DiffusionGemma, DraftModel, Model, Taps
 from sfumato.runners.cuda_graph import Graphed
 from sfumato.runners.draft_runner import DraftRunner
+from sfumato.runners.masked_runner import MaskedRunner
 from sfumato.runners.outputs import HiddenStates, HostCopy, StepOutput
 from sfumato.sampling import FREE, Canvas, Draw, Outcome
 
@@ -59,6 +60,7 @@ class ModelRunner:
         self._graph_rows = max(graph_rows(self.config, self.device, slots), MAX_BATCH)
         self._step_graph, self._forward_graph = Graphed(self.step_pass), Graphed(self._forward_pass)
         self._prefill_graph, self._token_pass = Graphed(self._prefill_pass), model.ops.replayed(self._forward_pass)
+        self.masked = MaskedRunner(self) if self.config.masking else None
 
     def batch_size(self, waiting: int, rows: int, denoise: bool) -> int:
         """How many of `waiting` requests, of `rows` each, to run in one pass.

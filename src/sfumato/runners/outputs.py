@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sfumato.sampling import Canvas
 
-_BLOCK = 32  # rows of logits
+LOGIT_ROWS = 32  # made at a time
 
 
 class HiddenStates(NamedTuple):
@@ -25,7 +25,7 @@ class HiddenStates(NamedTuple):
     def blocks(self, count: int | None = None) -> Iterator[tuple[int, Tensor]]:
         """Each block's first row and logits. A whole canvas of them would be 256 MiB."""
         end = len(self.rows) if count is None else count
-        return ((first, self.logits(first, min(_BLOCK, end - first))) for first in range(0, end, _BLOCK))
+        return ((first, self.logits(first, min(LOGIT_ROWS, end - first))) for first in range(0, end, LOGIT_ROWS))
 
     def select(self, rows: list[int]) -> "HiddenStates":
         return HiddenStates(self.head, self.rows[rows])

@@ -78,5 +78,10 @@ def token_noise(seed: int, first: int, count: int) -> Tensor:
     return _uniform(generator.random_raw((count, 2)))
 
 
+def mask_noise(seed: int, block: int, step: int, count: int) -> Tensor:
+    """float32 [count, 3], for each position of a masked block: to sample its token, to reveal it, and to repair it."""
+    return _uniform(np.random.PCG64([block, step, seed % 2**64]).random_raw((count, 3)))
+
+
 def _uniform(words: NDArray[np.uint64]) -> Tensor:
     return torch.from_numpy((words % 2**_BITS).astype(np.float32) / 2**_BITS)

@@ -55,7 +55,7 @@ class Penalties:
 
 def sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     """[R, V] -> [R]: the first token at which the running sum of probabilities passes `uniform` [R]."""
-    kept = 1 if (params.temperature or 0.0) < _GREEDY else params.top_k or 0
+    kept = 1 if is_greedy(params) else params.top_k or 0
     if kept > 0 and (ids := candidates(logits, kept + _TIES)) is not None:
         return ids.gather(1, _sample(logits.gather(1, ids), params, uniform)[:, None])[:, 0]
     return _sample(logits, params, uniform)
@@ -63,14 +63,22 @@ def sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
 
 def _sample(logits: Tensor, params: SamplingParams, uniform: Tensor) -> Tensor:
     top, best = logits.max(-1)
-    if (temperature := params.temperature or 0.0) < _GREEDY:
+    if is_greedy(params):
         return best
-    running = _truncated(((logits - top[:, None]) / temperature).exp_(), params).cumsum(-1)
+    return drawn(truncated(((logits - top[:, None]) / (params.temperature or 1)).exp_(), params), uniform, best)
+
+
+def is_greedy(params: SamplingParams) -> bool:
+    return (params.temperature or 0.0) < _GREEDY
+
+
+def drawn(weights: Tensor, uniform: Tensor, best: Tensor) -> Tensor:
+    running = weights.cumsum(-1)
     chosen = torch.searchsorted(running, uniform[:, None].to(running) * running[:, -1:], right=True)[:, 0]
-    return torch.where(chosen < logits.shape[1], chosen, best)  # the product may round up to the whole sum
+    return torch.where(chosen < weights.shape[1], chosen, best)  # the product may round up to the whole sum
 
 
-def _truncated(weights: Tensor, params: SamplingParams) -> Tensor:
+def truncated(weights: Tensor, params: SamplingParams) -> Tensor:
     """`weights` [R, V] are probabilities over the largest one. Each filter sets a floor, and ties with it stay."""
     vocab, likeliest = weights.shape[1], None
     if 0 < (top_k := params.top_k or 0) < vocab:

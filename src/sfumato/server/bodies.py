@@ -86,7 +86,7 @@ if TYPE_CHECKING:  # a base class that is made at run time cannot be checked
 
     class _TokenOptions(Part): ...
 else:
-    _CanvasOptions = create_model("CanvasOptions", __base__=Part, **_declared("canvas"))
+    _CanvasOptions = create_model("CanvasOptions", __base__=Part, **_declared("canvas"), **_declared("masks"))
     _TokenOptions = create_model("TokenOptions", __base__=Part, **_declared("tokens"))
 
 

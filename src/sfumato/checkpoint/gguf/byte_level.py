@@ -29,6 +29,12 @@ class ByteLevel:
             tokenizer.normalizer = normalizers.NFC()
 
 
+# LLaDA's and Ling's, which llama.cpp has under three names.
+_BAILING = ByteLevel(
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+",
+    nfc=True,
+    stops=("<|endoftext|>", "<|eot_id|>", "<|role_end|>"),
+)
 PRE_TOKENIZERS = {
     "gpt-2": ByteLevel(),
     "smollm": ByteLevel(single_digits=True),
@@ -36,4 +42,5 @@ PRE_TOKENIZERS = {
     "llama-bpe": ByteLevel(
         _SPLIT % r"\p{N}{1,3}", ignore_merges=True, adds_bos=True, stops=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
     ),
+    **dict.fromkeys(("bailingmoe", "bailingmoe2", "llada-moe"), _BAILING),
 }

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from sfumato.checkpoint.architecture import Shapes
 from sfumato.checkpoint.gguf.header import Keys
 from sfumato.checkpoint.gguf.names import EMBEDDING
+from sfumato.checkpoint.settings import check_off
 from sfumato.config import check_integer, check_number
 from sfumato.errors import OptionError
 
@@ -19,10 +20,7 @@ class OwnKeys:
         self.values = {key.removeprefix(self.prefix): keys[key] for key in keys if key.startswith(self.prefix)}
 
     def check_off(self, switches: Mapping[str, Sequence[object]]) -> None:
-        """Each key must be absent, or have one of the values listed for it."""
-        for name, off in switches.items():
-            if self.values.get(name, off[0]) not in off:
-                raise OptionError(f"{self.prefix}{name} = {self.values[name]!r:.40} is not supported")
+        check_off(self.values, switches, self.prefix)
 
     def integer(self, name: str, default: int | None = None, most: int = 1 << 24) -> int:
         return check_integer(self.prefix + name, self._get(name, default), 1, most)

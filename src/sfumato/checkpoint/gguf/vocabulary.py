@@ -101,7 +101,7 @@ def _gemma(keys: Keys, ids: dict[str, int], special: list[str]) -> Tokenizer:
     if " " in "".join(ids):  # a merge with a space in it never applies: the normaliser leaves none
         lines = [line for line in lines if _SPACE not in line or line.replace(" ", "") in ids]
     unknown = {"unk_token": "<unk>"} if "<unk>" in ids else {}
-    tokenizer = Tokenizer(_bpe(ids, lines, fuse_unk=True, byte_fallback=True, **unknown))
+    tokenizer = Tokenizer(bpe(ids, lines, fuse_unk=True, byte_fallback=True, **unknown))
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
@@ -125,7 +125,7 @@ def _gemma_keys(tokenizer: Tokenizer, tokens: list[str | None]) -> Keys:
 def _byte_level(keys: Keys, ids: dict[str, int], types: list[int]) -> Tokenizer:
     pre = PRE_TOKENIZERS[keys[_PRE]]
     ids = {token: index for token, index in ids.items() if types[index] == _NORMAL or not _PADDING.fullmatch(token)}
-    tokenizer = Tokenizer(_bpe(ids, _list(keys, _MERGES, str), ignore_merges=pre.ignore_merges))
+    tokenizer = Tokenizer(bpe(ids, _list(keys, _MERGES, str), ignore_merges=pre.ignore_merges))
     pre.configure(tokenizer)
     added = {token: types[index] for token, index in ids.items() if _UNKNOWN <= types[index] <= _USER_DEFINED}
     tokenizer.add_tokens(
@@ -161,13 +161,13 @@ def _pre_tokenizer_name(tokenizer: Tokenizer) -> str:
     return next((name for name, probe in probes.items() if _steps(probe) == _steps(tokenizer)), "unknown")
 
 
-def _bpe(ids: dict[str, int], lines: list[str], **options: Any) -> models.BPE:
+def bpe(ids: dict[str, int], lines: list[str], name: str = _MERGES, **options: Any) -> models.BPE:
     """There are half a million merges, so each step here is one call rather than a loop."""
     _check_lengths(ids, lines)
     pieces = " ".join(lines).split(" ") if lines else []
     if len(pieces) != 2 * len(lines):
-        raise OptionError(f"each of {_MERGES} must be two pieces with a space between them")
-    with tokenizers_blamed(f"{_MERGES} does not fit the tokens"), _no_collections():
+        raise OptionError(f"each of {name} must be two pieces with a space between them")
+    with tokenizers_blamed(f"{name} does not fit the tokens"), _no_collections():
         return models.BPE(ids, list(zip(pieces[0::2], pieces[1::2], strict=True)), **options)
 
 

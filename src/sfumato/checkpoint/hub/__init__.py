@@ -3,7 +3,7 @@
 from sfumato.checkpoint.hub.cache import cached
 from sfumato.checkpoint.hub.catalogue import REAL_MODEL, RELEASES, Release, release_named
 from sfumato.checkpoint.hub.client import Unreachable
-from sfumato.checkpoint.hub.download import Download, complete, look_up
+from sfumato.checkpoint.hub.download import Download, complete, fetch_files, look_up
 from sfumato.checkpoint.hub.names import Name
 from sfumato.checkpoint.hub.pulled import default_model, remember
 
@@ -17,6 +17,7 @@ __all__ = [
     "cached",
     "complete",
     "default_model",
+    "fetch_files",
     "look_up",
     "release_named",
     "remember",

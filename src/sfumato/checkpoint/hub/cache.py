@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
+from sfumato.checkpoint.bpe_files import BPE_FILES
 from sfumato.checkpoint.files import read_json
 from sfumato.checkpoint.hub.layout import is_whole, storage
 from sfumato.checkpoint.hub.names import Name, gguf_files, is_companion, is_drafter
@@ -35,9 +36,17 @@ def cached(name: Name, drafter: bool = False) -> Path | None:
     return files[found[0]] if len(found := gguf_files(files, name.tag, drafter)) == 1 else None
 
 
+def holding(repository: str, names: Iterable[str]) -> Path | None:
+    """A snapshot that has these files."""
+    return next((one for one in _snapshots(storage(repository)) if all((one / name).is_file() for name in names)), None)
+
+
 def lacking(repository: str, snapshot: Path) -> list[str]:
     """The companions that another program may have left out: not here, and not known to be absent from the Hub."""
-    unknown = [one for one in COMPANIONS if try_to_load_from_cache(repository, one, revision=snapshot.name) is None]
+    wanted = COMPANIONS if (snapshot / "tokenizer.json").exists() else dict.fromkeys((*COMPANIONS, *BPE_FILES))
+    unknown = [one for one in wanted if try_to_load_from_cache(repository, one, revision=snapshot.name) is None]
+    if wanted is not COMPANIONS and "tokenizer_config.json" in unknown:
+        return unknown
     if (snapshot / "chat_template.jinja").exists():  # the tokenizer's config matters only for the template in it
         return [one for one in unknown if one != "tokenizer_config.json"]
     with suppress(CheckpointError):

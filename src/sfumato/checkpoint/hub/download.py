@@ -4,7 +4,7 @@ import re
 import shutil
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +14,16 @@ from huggingface_hub import constants
 
 from sfumato.checkpoint.architecture import Architectures
 from sfumato.checkpoint.base import Checkpoint
+from sfumato.checkpoint.bpe_files import BPE_FILES
 from sfumato.checkpoint.folder import TOKENIZER, read_tokenizer
-from sfumato.checkpoint.hub.cache import COMPANIONS, lacking, note_absent
+from sfumato.checkpoint.hub.cache import COMPANIONS, holding, lacking, note_absent
 from sfumato.checkpoint.hub.client import PAUSES, ask
 from sfumato.checkpoint.hub.layout import cache_root, storage
 from sfumato.checkpoint.hub.names import Name, gguf_files, parts, tags
 from sfumato.checkpoint.hub.preview import preview_folder, preview_gguf
 from sfumato.checkpoint.hub.transfer import RemoteFile
 from sfumato.checkpoint.schemes import MODELOPT_FILE
-from sfumato.checkpoint.shards import INDEX, SINGLE
+from sfumato.checkpoint.shards import INDEX, SINGLE, check_not_pickled
 from sfumato.checkpoint.write import write_whole
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError, FallbackWarning
@@ -75,7 +76,9 @@ class Download:
             if not main.exists() or main.read_bytes() != commit:  # a full cache may be read-only
                 write_whole(main, commit)
         if self.path.is_dir():
-            absent = set(COMPANIONS) - {file.name for file in self.files}
+            absent = {*COMPANIONS, *(() if (self.path / TOKENIZER).exists() else BPE_FILES)} - {
+                file.name for file in self.files
+            }
             note_absent(self.name.repository, self.files[0].commit, absent)
         return self.path
 
@@ -100,6 +103,19 @@ def complete(repository: str, snapshot: Path) -> None:
         note_absent(repository, snapshot.name, set(names) - files.keys())
     except CheckpointError as error:
         warnings.warn(f"the cached copy has no {', '.join(names)}, and {error}", FallbackWarning, stacklevel=2)
+
+
+def fetch_files(repository: str, names: Sequence[str]) -> Path:
+    """The folder of a few files that are no whole model. Cached ones are used without asking the Hub."""
+    if folder := holding(repository, names):
+        return folder
+    files = _list_files(repository)
+    if absent := [name for name in names if name not in files]:
+        raise CheckpointError(f"{repository} has no {absent[0]}")
+    with _writing():
+        for name in names:
+            files[name].fetch()
+    return files[names[0]].link.parent
 
 
 def _list_files(
@@ -149,7 +165,8 @@ def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures, drafte
 
 def _folder(name: Name, files: dict[str, RemoteFile], known: Architectures) -> Download:
     small = ("config.json", MODELOPT_FILE, *[INDEX] * (SINGLE not in files), *COMPANIONS)
-    settings = [files[one] for one in small if one in files]
+    settings = [files[one] for one in dict.fromkeys((*small, *BPE_FILES * (TOKENIZER not in files))) if one in files]
+    check_not_pickled(name, files)
     model, shards, packed_bytes = preview_folder(str(name), settings, files, known)
     return Download(name, [*settings, *shards], settings[0].link.parent, model.config, _formats(model), packed_bytes)
 

@@ -45,6 +45,8 @@ def preview_folder(
             checkpoint = Folder(folder, known, list_shard)
             check_tensors(checkpoint)
             checkpoint.chat_template()
+            with blamed(folder):
+                checkpoint.architecture.defaults_for(name, checkpoint.defaults)
         except CheckpointError as error:
             raise type(error)(str(error).replace(str(folder), name)) from None
     plain = all(stored.format.upper() in FLOATS for stored in checkpoint.tensors.values())

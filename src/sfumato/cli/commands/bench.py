@@ -56,6 +56,8 @@ def bench(
         del llm  # and its cache
         report = _with_canvas(_given(subject, length), reply, rounds, steps)
     else:
+        if llm.processor.config.masking:
+            raise OptionError("bench cannot time a masked model, whose steps depend on its text; `sfumato compare` can")
         if prompt is not None or steps is not None:
             llm.processor.require_canvas("--steps" if steps else "--prompt")
         report = _without_canvas(llm, prompt_tokens, rounds)

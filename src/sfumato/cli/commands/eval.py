@@ -55,10 +55,12 @@ class EvalOptions(WritingOptions):
         processor = llm.processor
         modes = self.modes() or ["verified" if processor.has_drafter else processor.modes[0]]
         if modes == ["all"]:
-            modes = list(MODES) if processor.config.canvas else [*processor.modes]
+            modes = [name for name, own in MODES.items() if own["mode"] in processor.modes]
         for mode in modes:
             processor.require_mode(MODES[mode]["mode"], f"--mode {mode}")
-        if vars(self)["temperature"] is not None and {"causal", "verified"}.isdisjoint(modes):
+        if vars(self)["temperature"] is not None and not any(
+            processor.may_sample_tokens(MODES[mode]["mode"]) for mode in modes
+        ):
             complain("--temperature acts only in the causal and verified modes")
         return modes
 
@@ -101,7 +103,7 @@ def evaluate(
             for score in _Evaluation(llm, modes, settings, log).scores(tasks, harness, selection.cases):
                 scores.append(score)
                 if not as_json:
-                    table.add(score_cells(score, with_valid, bool(llm.processor.config.canvas)))
+                    table.add(score_cells(score, with_valid, llm.processor.config.diffuses))
         finally:  # a task that fails must not cost the hours that went into those before it
             for note in dict.fromkeys(note for score in scores for note in _notes(score)):
                 complain(note)
@@ -139,9 +141,14 @@ def _runnable(llm: "LLM", tasks: "list[Task]", modes: list[str], must: bool) -> 
 
 
 def _needs(llm: "LLM", task: "Task") -> str | None:
-    """What a model without a canvas lacks for a task."""
-    if not task.only_generates:
+    """What a model without DiffusionGemma's canvas lacks for a task."""
+    from sfumato.text.formats.base import Plain
+
+    config, method = llm.processor.config, task.samples[0].method
+    if not task.only_generates and not (config.is_two_way or (config.masking and method != "decide")):
         return "canvas"
+    if method in ("edit", "decide") and isinstance(llm.processor.chat_format, Plain):
+        return "chat format"
     return "thinking" if task.samples[0].options.get("think") and not llm.processor.chat_format.can_think else None
 
 

@@ -27,6 +27,7 @@ _REJECTED, _REVISED = Style(italic=True), Style(bold=True, underline=True)
 _ENDS = frozenset({"<eos>", "<pad>", Marker.TURN_END.value, Marker.RESULT.value})
 _MARKER = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:bos|unk|mask)>")
 _WORD = re.compile(r"\S")
+MASK = "▒"
 _BAR_CELLS, _TAB_CELLS = 12, 8
 
 
@@ -57,7 +58,11 @@ class Painter:
         for position, piece in enumerate(pieces):
             band, accepted = bisect(_BANDS, draft.entropy[position]), draft.accepted[position]
             revised = previous is not None and previous.token_ids[position] != draft.token_ids[position]
-            yield from _paint(piece, band, accepted, revised)
+            if draft.masked and not accepted:
+                yield Segment(MASK, _INKS[max(band, 1)])
+            else:  # a token that replaces a mask revises nothing
+                was_mask = previous is not None and previous.masked and not previous.accepted[position]
+                yield from _paint(piece, band, accepted, revised and not was_mask)
 
     def _visible_pieces(self, aside: Sequence[int], draft: Draft | None) -> list[str]:
         """Each position's text, up to where the reply seems to end."""
@@ -114,7 +119,8 @@ def _status(draft: Draft | None, rows_below: int, width: int) -> Row:
     if draft is None:
         return [Segment("…", FAINT)]
     accepted, size = sum(draft.accepted), len(draft.accepted)
-    facts = [f"canvas {draft.canvas + 1}", f"step {draft.step + 1}", f"{accepted}/{size} accepted"]
+    unit, done = ("block", "revealed") if draft.masked else ("canvas", "accepted")
+    facts = [f"{unit} {draft.canvas + 1}", f"step {draft.step + 1}", f"{accepted}/{size} {done}"]
     if rows_below:
         facts.append(f"{rows_below} more below")
     filled = _BAR_CELLS * accepted // size

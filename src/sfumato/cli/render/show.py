@@ -128,7 +128,7 @@ def _report_speed(reply: Reply, llm: "LLM") -> None:
     figures = [_count(reply.usage.completion_tokens, "token"), f"{rate:,.{0 if rate >= 100 else 1}f} tokens/s"]
     if reply.mode == "diffusion":
         figures += [_count(reply.steps, "step"), *[_count(reply.repairs, "repair")] * bool(reply.repairs)]
-    elif llm.processor.config.canvas or reply.drafted_tokens:  # or the passes are just the tokens again
+    elif llm.processor.config.canvas or reply.accepted_tokens:  # or the passes are just the tokens again
         figures.append(_count(reply.forward_passes, "pass", "es"))
     if reply.drafted_tokens and llm.processor.has_drafter:
         figures.append(f"{reply.accepted_tokens:,} of {reply.drafted_tokens:,} drafted tokens held")

@@ -34,8 +34,9 @@ class ModelDrafter(Drafter):
             came = state.context[self._at :]
             self._acceptance.learn(self._kinds, self._guess, came)
             cost = self._drafting.draft_seconds(1) / self._verifying.seconds(1)  # in tokens
-            longer = min(cost / _LAST_SHARE, max(cost / _FIRST_SHARE, 2 * self._pause))
-            self._guess, self._pause = [], 0 if came[0] == self._guess[0] else longer
+            # Even a guess that was right is followed by a pause: a costly drafter may be right, and still not pay.
+            longer = 0 if came[0] == self._guess[0] else 2 * self._pause
+            self._guess, self._pause = [], min(cost / _LAST_SHARE, max(cost / _FIRST_SHARE, longer))
         most = min(state.runner.config.lookahead, state.completion.remaining) - 1
         if (sure := forced(state)) or state.hidden is None or not most:
             return sure

@@ -24,6 +24,7 @@ GIB = 1 << 30
 AGENT_CONTEXT = 65_536  # what coding agents ask for. Experts leave the card before the context falls below it
 # Without sliding layers a token takes many times as much cache, so a default asks for less: see `_defaults`.
 _FULL_ATTENTION_CONTEXTS = 8192, 32_768
+_TWO_WAY_CONTEXT = 4096  # every step runs all of it
 _LEAST_CONTEXT = 2048  # a default shorter than this is of no use
 _ROUND = 1024
 
@@ -209,6 +210,7 @@ def _with_cpu_copy(planned: Plan, footprint: Footprint, ops: Ops | None) -> Plan
 def _defaults(config: ModelConfig) -> tuple[int, int]:
     """The context that a default should reach, and the one at which it stops."""
     enough, most = (AGENT_CONTEXT, config.max_context) if config.window else _FULL_ATTENTION_CONTEXTS
+    enough, most = (_TWO_WAY_CONTEXT,) * 2 if config.is_two_way else (enough, most)
     return min(enough, config.max_context), min(most, config.max_context)
 
 

@@ -8,6 +8,7 @@ from sfumato.models import DraftConfig
 from sfumato.models.gemma4 import Gemma4Config
 from sfumato.runners.draft_runner import HEAD_ROWS
 from sfumato.runners.model_runner import FEW_ROWS, chunk_for, graph_rows
+from sfumato.runners.outputs import LOGIT_ROWS
 
 _TILE = (
     1 << 24
@@ -28,8 +29,9 @@ def workspace_bytes(
     slots: int = 1,
     drafter: DraftConfig | None = None,
 ) -> int:
-    """Only a chunk of a prompt is worked on at a time, so beyond a chunk this does not grow with the context."""
+    """Only a chunk of a prompt is worked on at a time, so this grows with the context only in a two-way model."""
     chunk, logits = max(config.lookahead, min(chunk_for(device), context)), config.lookahead * config.vocab
+    chunk = max(chunk, context) if config.is_two_way else chunk
     if backend == "cpu":
         total = 4 * (chunk * _values_a_row(config) + min(logits, _TILE))
     elif backend == "triton":
@@ -45,6 +47,8 @@ def workspace_bytes(
         scores = chunk * (context + config.lookahead) * max(kind.heads for kind in config.layers)
         tile = min(_TILE, max(scores, config.vocab * config.hidden))
         total = max(4, dtype.itemsize) * (chunk * _values_a_row(config) + 6 * logits + 4 * tile)
+    if config.masking:  # the sampler's working copies of a few rows of logits
+        total += 4 * 6 * LOGIT_ROWS * config.vocab
     if drafter:  # its logits, in graphs and outside them, and the taps before and after they are joined
         total += 4 * 3 * HEAD_ROWS * config.vocab + 2 * chunk * len(drafter.taps) * config.hidden * dtype.itemsize
     return total if device.type == "cpu" else int(_GPU_SLACK * total) + _GPU_FIXED

@@ -52,4 +52,4 @@ def _pages(make: Inputs, kind: AttentionConfig, tokens: int, lengths: list[int])
         stale = own[unwritten // PAGE], unwritten % PAGE
         storage[0][stale], storage[1][stale] = torch.nan, 1e4
     held = torch.tensor(lengths, dtype=torch.int32, device=make.device)
-    return Pages(storage[0], storage[1], table.int(), held, kind.window)
+    return Pages(storage[0], storage[1], table.int(), held, kind.window, make.config.causal_block)

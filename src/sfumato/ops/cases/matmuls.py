@@ -31,14 +31,15 @@ def cases(make: Inputs, rows: int) -> Iterator[Case]:
         stacked = make.operand(None, rows, hidden), Stacked(parts)
         yield make.simple("linear", describe(f"{rows} rows, stacked", usual, format), stacked, usual, format)
 
-    for width in dict.fromkeys(config.mlp_widths):
+    for width in dict.fromkeys(filter(None, config.mlp_widths)):
         for pair in _pairs(make, "dense", width):
             x, weights = make.operand(pair[0], rows, hidden), _mlp(make, "dense", pair, width)
             yield make.simple("mlp", describe(f"{rows} rows", *pair), (x, *weights, config.activation), *pair)
     if config.experts:
         for pair in _pairs(make, "experts", config.expert_width):
             yield _experts(make, rows, pair)
-        yield _route(make, rows)
+        if config.sandwich_norms:  # the kernel is Gemma's router
+            yield _route(make, rows)
 
 
 def offloaded(make: Inputs, rows: int, cpu_copy: bool) -> Iterator[Case]:

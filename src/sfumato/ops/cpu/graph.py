@@ -76,11 +76,15 @@ class _Capture(TorchDispatchMode):
             return self._empty(torch.Size(args[0]), kwargs.get("dtype") or torch.get_default_dtype())
         call = partial(op, *args, **kwargs or {})
         result = call()
-        if not isinstance(result, Tensor) and not op.is_view:
+        if op.is_view:
+            return result
+        if not isinstance(result, Tensor | tuple):
             raise RuntimeError(f"{op} cannot be captured: its result is not a tensor")
-        if not op.is_view:
-            self._end_tape()
+        self._end_tape()
+        if isinstance(result, Tensor):
             self.steps.append(lambda: result.copy_(call()))
+        else:
+            self.steps.append(lambda: [target.copy_(source) for target, source in zip(result, call(), strict=True)])
         return result
 
     def _end_tape(self) -> None:

@@ -155,7 +155,7 @@ class CpuOps(Ops):
 
     def attend(self, queries: Tensor, pages: Pages, causal: bool, reader: Weight, value_norm: bool = False) -> Operand:
         out = _floats(queries.shape[0], queries.shape[1:].numel())
-        self._machine.attend(array(queries), *_cache(pages), causal, out.numpy())
+        self._machine.attend(array(queries), *_cache(pages), pages.block * causal, out.numpy())
         return out
 
     # The head and the sampler

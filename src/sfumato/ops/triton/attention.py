@@ -52,8 +52,8 @@ def attend(card: Card, queries: Tensor, pages: Pages, causal: bool, reader: Weig
     card.launch(
         kernels.attend, (splits * padded // columns, blocks, requests * kv_heads),
         queries, *pools, pages.table, pages.lengths, *parts(partial), log_totals,
-        rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0, causal,
-        tile.t, tile.k, padded, columns, tile.stagger, **tile.options, **registers,
+        rows // requests, pages.table.stride(0), splits, heads, kv_heads, size, page, pages.window or 0,
+        pages.block * causal, tile.t, tile.k, padded, columns, tile.stagger, **tile.options, **registers,
     )  # fmt: skip
     if splits > 1:
         pieces = next_power_of_2(splits)

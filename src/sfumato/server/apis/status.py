@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sfumato.params import options_of
 from sfumato.server.service import Service, service_of
 from sfumato.server.wire import Json
+from sfumato.text.formats.base import Plain
 
 router = APIRouter()
 _DESCRIPTION = "A local model, served by sfumato"
@@ -67,7 +68,7 @@ def _card(service: Service) -> dict[str, Any]:
         "input_modalities": ["text"],
         "output_modalities": ["text"],
         "pricing": {"prompt": "0", "completion": "0"},
-        "supported_endpoints": ["chat.completions", *["fim.completions", "edit.completions", "decisions"] * has_canvas],
+        "supported_endpoints": ["chat.completions", *_editing_endpoints(service)],
         "supported_features": [name for name in _FEATURES if features.get(name, True)],
         "supported_sampling_parameters": ["seed", "stop", *(() if has_canvas else options_of("tokens"))],
         # Anthropic's
@@ -77,3 +78,10 @@ def _card(service: Service) -> dict[str, Any]:
         "lifecycle": "active",
         "max_input_tokens": context,
     }
+
+
+def _editing_endpoints(service: Service) -> list[str]:
+    config, chats = service.processor.config, not isinstance(service.processor.chat_format, Plain)
+    whole = bool(config.canvas or config.is_two_way)
+    served = {"fim.completions": whole or chats, "edit.completions": chats, "decisions": whole and chats}
+    return [name for name, is_served in served.items() if is_served and config.diffuses]

@@ -10,6 +10,7 @@ from sfumato.sampling.noise import FREE
 from sfumato.server.playground.watch import Seen
 
 Frame = dict[str, Any]
+_MASK = "▒".encode()
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -20,6 +21,7 @@ class Frames:
         self._max_tokens = max_tokens
         self._decoder = _Decoder("replace")  # of committed tokens; a character may span two commits
         self._draft: Draft | None = None  # the latest, until a commit follows it
+        self._first: Draft | None = None  # of a masked block, whose input shows its pins
         self._dropped: tuple[int, int] | None = None  # the position and token at which the last commit left its draft
 
     def of(self, seen: Seen | Finished) -> Frame:
@@ -31,9 +33,14 @@ class Frames:
 
     def _drafted(self, draft: Draft, seen: Seen) -> Frame:
         start, pins = seen.overlap, seen.pins or [FREE] * len(draft.token_ids)
-        decoder = _Decoder("replace")
+        decoder, shown = _Decoder("replace"), draft.token_ids
         decoder.setstate(self._decoder.getstate())
-        tokens = self._tokens(draft.token_ids[start:], decoder)
+        if masking := self._processor.config.masking:
+            self._first = draft if draft.step == 0 else self._first
+            assert self._first
+            pins = [FREE if token == masking.mask_id else token for token in self._first.input_ids]
+            shown = [token if known else masking.mask_id for token, known in zip(shown, draft.accepted, strict=True)]
+        tokens = self._tokens(shown[start:], decoder)
         for at, token in enumerate(tokens, start):
             token["confidence"] = round(min(1.0, math.exp(-draft.entropy[at])), 4)
             token["accepted"], token["pinned"] = draft.accepted[at], pins[at] != FREE
@@ -41,7 +48,7 @@ class Frames:
         if draft.step == 0:
             noise = zip(self._tokens(draft.input_ids[start:], _Decoder("replace")), tokens, strict=True)
             frame["noise"] = [given | {"pinned": token["pinned"]} for given, token in noise]
-        else:  # a repair pins its token, so it is the first pin that the last step did not predict
+        elif not masking:  # a repair pins its token, so it is the first pin that the last step did not predict
             frame["repair"] = self._repair(pins)
         self._draft = draft
         return frame
@@ -85,14 +92,16 @@ class Frames:
         """A character that is spread over several tokens shows at the last of them, even if it is broken off."""
         tokens: list[Frame] = []
         for token in ids:
-            data = self._processor.tokenizer.decode_bytes([token])
+            data = _MASK if self._kind(token) == "mask" else self._processor.tokenizer.decode_bytes([token])
             if tokens and not b"\x80" <= data[:1] < b"\xc0":  # it does not go on with a character
                 tokens[-1]["text"] += decoder.decode(b"", final=True)
             tokens.append({"id": token, "text": decoder.decode(data), "kind": self._kind(token)})
         return tokens
 
     def _kind(self, token: int) -> str:
-        tokenizer = self._processor.tokenizer
+        tokenizer, masking = self._processor.tokenizer, self._processor.config.masking
+        if masking and token == masking.mask_id:
+            return "mask"
         if token not in tokenizer.special_ids:
             return "text"
         return "end" if token in self._processor.stop_ids or tokenizer.piece(token) == "<pad>" else "marker"

@@ -47,7 +47,7 @@ async def run(body: Run, http: Request) -> Response:
     service = service_of(http)
 
     if body.mode in (None, "auto"):  # the page is there to show a canvas, even where that is not the quickest way
-        body = body.model_copy(update={"mode": "diffusion" if service.processor.config.canvas else "causal"})
+        body = body.model_copy(update={"mode": "diffusion" if service.processor.config.diffuses else "causal"})
 
     def crowded() -> bool:
         return sum(not sequence.finished for sequence in service.engine.sequences) > 1

@@ -56,7 +56,8 @@ def task_of(run: Run, processor: InputProcessor, crowded: Callable[[], bool]) ->
     chat = [{"role": "system", "content": _SUDOKU_NOTE}, {"role": "user", "content": f"Solve this sudoku:\n{rows}"}]
     if not run.pin:
         return reply(chat)
-    thought = processor.chat_format.reply_opening
+    if not (thought := processor.chat_format.reply_opening):
+        return reply(chat, pins=_clues(rows, []))
     plain, after_thought = (reply(chat, pins=_clues(rows, opening)) for opening in ([], thought))
     probe = SamplingParams(mode="causal", max_tokens=1, temperature=0, cache_salt=run.cache_salt)
     first_token = processor.generate(chat, probe)

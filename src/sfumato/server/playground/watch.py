@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sfumato.decoding.passes import Denoise, Forward, Task
+from sfumato.decoding.passes import Denoise, Forward, Task, Unmask
 from sfumato.outputs import Commit, Draft, Event, Finished
 
 
@@ -27,7 +27,7 @@ def watched(task: Task[Event, None], crowded: Callable[[], bool]) -> Task[Seen |
         except StopIteration:
             return
         now = time.perf_counter()
-        if began is None and isinstance(item, Denoise | Forward):
+        if began is None and isinstance(item, Denoise | Forward | Unmask):
             began = now
         if isinstance(item, Denoise):
             overlap = len(item.context) - item.length

@@ -219,6 +219,22 @@ class Plain(ChatFormat):
             raise PromptError(self.refusal)
 
 
+class Continuation(Plain):
+    """For a model that knows only plain text: it goes on from the one message that it is given."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, "")
+        self.refusal = "this model has no chat format: it can only go on with one text, without other messages or tools"
+
+    def render(self, turns: list[Turn], think: bool, tools: Tools, to_generate: bool) -> Iterable[Run]:
+        if len(turns) != 1 or turns[0].role != "user":
+            raise PromptError(self.refusal)
+        return [turns[0].text]
+
+    def _with_note(self, turns: list[Turn], note: str) -> list[Turn]:
+        return turns  # it would take an instruction for part of the text
+
+
 def _joined(runs: Iterable[Run]) -> list[Run]:
     """Merges reach across everything between two control tokens, so that text is encoded as one."""
     joined: list[Run] = []

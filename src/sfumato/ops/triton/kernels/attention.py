@@ -89,6 +89,8 @@ def attend(
     its own result and the log of its total weight, for `join_splits`. Lengths are read here, not passed, so the
     same launch serves any context.
 
+    CAUSAL is the size of the blocks of positions that see each other, usually 1. With 0, every row sees all.
+
     With STAGGER, a tile's values are mixed in one turn late. Triton then sees two separate matmuls, and shares each
     between Hopper's two warp groups. Otherwise both groups would compute all the scores.
     """
@@ -106,7 +108,7 @@ def attend(
     length = tl.load(lengths + request)
     first, end = 0, length + tokens
     if CAUSAL:
-        end = tl.minimum(end, length + (block * BM + BM - 1) // GROUP + 1)
+        end = tl.minimum(end, _last_seen(length + (block * BM + BM - 1) // GROUP, CAUSAL) + 1)
     if WINDOW:
         first = tl.maximum(0, length + (block * BM // GROUP if CAUSAL else 0) - WINDOW + 1)
     steps = tl.cdiv(end, BN) - first // BN
@@ -128,7 +130,8 @@ def attend(
             mixed, earlier = dot(rounded, v, mixed * decay[:, None]), slot
         if CAUSAL:
             own = (length + token - step * BN)[:, None]  # each row's position, counted from the start of this tile
-            visible = tl.arange(0, BN)[None, :] <= own
+            last = own if CAUSAL == 1 else tl.minimum(_last_seen(own + step * BN, CAUSAL), end - 1) - step * BN
+            visible = tl.arange(0, BN)[None, :] <= last
             if WINDOW:
                 visible &= tl.arange(0, BN)[None, :] > own - WINDOW
         else:
@@ -149,6 +152,11 @@ def attend(
         place = place * splits + split
         tl.store(log_totals + place, highest + tl.log(total), live)
     _emit(out, out_scales, mixed, place, row, live, first_out + tl.arange(0, BV), D)
+
+
+@triton.jit
+def _last_seen(position, BLOCK: tl.constexpr):
+    return position if BLOCK == 1 else position // BLOCK * BLOCK + BLOCK - 1
 
 
 @triton.jit

@@ -8,6 +8,7 @@ const ROOMY = 128; // a canvas of more tokens gets smaller type
 
 export function describe(token) {
   if (token.noise) return "random noise";
+  if (token.kind === "mask") return "a mask, not yet revealed";
   const facts = [JSON.stringify(token.text)];
   if (token.pinned) facts.push(token.repaired ? "repaired and pinned" : "pinned");
   else if (token.repaired) facts.push("repaired");

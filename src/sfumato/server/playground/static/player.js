@@ -104,7 +104,8 @@ export class Player {
 }
 
 function captionOf(recording, frame) {
-  if (frame.kind === "noise") return `Canvas ${frame.canvas + 1} · noise`;
+  const masked = frame.tokens.some((token) => token.kind === "mask");
+  if (frame.kind === "noise") return `Canvas ${frame.canvas + 1} · ${masked ? "masks" : "noise"}`;
   if (frame.kind === "commit") {
     if (!frame.at) return recording.over ? "Before the first hole" : WAITING;
     const state = recording.endsWith(frame) ? "Finished" : "Committed";

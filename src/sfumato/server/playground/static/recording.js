@@ -48,7 +48,7 @@ export class Recording {
   }
 
   #addDraft({ at, canvas, step, text, tokens, noise, repair }, last) {
-    const start = noise?.map((token) => ({ ...token, noise: !token.pinned }));
+    const start = noise?.map((token) => ({ ...token, noise: !token.pinned && token.kind !== "mask" }));
     if (start) this.#push({ kind: "noise", at, canvas, tokens: start });
     const traced = tokens.map((token, position) => {
       const before = noise ? null : last.tokens[position];
@@ -82,7 +82,7 @@ export class Recording {
 
 /** `history` is the texts that the position held before this one. */
 function trace(token, before, repaired) {
-  if (!before) return { ...token, history: [] };
+  if (!before || before.kind === "mask" || token.kind === "mask") return { ...token, history: [] };
   const revised = before.id !== token.id && !(before.kind === "end" && token.kind === "end");
   const history = revised ? [...before.history, before.text] : before.history;
   return { ...token, revised, history, repaired: repaired || before.repaired };
