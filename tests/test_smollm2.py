@@ -124,7 +124,9 @@ def test_what_needs_a_canvas_is_refused_in_one_line(llm):
         lambda: llm.decide("a", {"q": "Is it?"}),
         lambda: llm.logits([1], [2]),
     ):
-        with pytest.raises(sfumato.OptionError, match=r"\A[^\n]+ needs a canvas( or a drafter)?, and this model has none[^\n]+\Z"):
+        with pytest.raises(
+            sfumato.OptionError, match=r"\A[^\n]+ needs a canvas( or a drafter)?, and this model has none[^\n]+\Z"
+        ):
             call()
 
 

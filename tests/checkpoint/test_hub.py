@@ -19,6 +19,7 @@ from gemmas import assistant, gemma, write_gemma_gguf
 from ggufs import Type, as_in_pr_24427, finish, set_keys, tensors_for, writer_for
 from huggingface_hub import constants
 from llamas import named_model
+from masked import saved, twin
 from mock_hub import GGUFS, files_of, found, refusal
 from safetensors.torch import load, load_file, save
 
@@ -338,3 +339,35 @@ def test_a_model_is_not_downloaded_as_a_drafter_nor_for_one_that_does_not_fit(hu
     assistant("dense").save_pretrained(tmp_path / "drafter")
     assert "does not fit" in refusal(lambda: sfumato.load("owner/tiny", drafter=tmp_path / "drafter"))
     assert cached(Name("owner/tiny")) is None
+
+
+def test_a_pickle_is_refused_before_it_is_downloaded_and_convert_fetches_it(hub, tmp_path):
+    files = files_of(saved("sedd", tmp_path / "sedd"))
+    torch.save(twin("sedd").tensors, pickle := io.BytesIO())
+    hub.repositories["owner/sedd"] = {"config.json": files["config.json"], "pytorch_model.bin": pickle.getvalue()}
+    assert "`sfumato convert owner/sedd NEW_FOLDER`" in refusal(found, "owner/sedd") and not hub.cache.exists()
+    assert execute(["convert", "owner/sedd", str(tmp_path / "out")]) == 0
+    assert open_checkpoint(tmp_path / "out").tensors == open_checkpoint(tmp_path / "sedd").tensors
+
+
+def test_a_vocabulary_and_merges_are_fetched_where_there_is_no_tokenizer(hub, tmp_path):
+    folder = saved("dream", tmp_path / "dream", chat=True)
+    open_checkpoint(folder).tokenizer().model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "DreamTokenizer"}')
+    hub.repositories["owner/dream"] = files_of(folder)
+    assert open_checkpoint(found("owner/dream")).tokenizer().encode("the").tokens == ["the"]
+    hub.asked.clear()
+    assert found("owner/dream") and not hub.asked
+
+
+def test_mdlm_borrows_gpt_2s_tokenizer(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("sfumato.models.masked.dit._GPT2_TOKENS", 300)
+    folder = saved("mdlm", tmp_path / "mdlm", chat=True)
+    tokenizer = (folder / "tokenizer.json").read_bytes()
+    (folder / "tokenizer.json").unlink()
+    assert f"or put its tokenizer.json in {folder}" in refusal(sfumato.load, folder)
+    hub.repositories["openai-community/gpt2"] = {"tokenizer.json": tokenizer, "model.safetensors": b"not wanted"}
+    assert sfumato.load(folder).prompt_ids("the") == [259]
+    hub.asked.clear()
+    assert sfumato.load(folder).tokenize("the") == [259] and not hub.asked

@@ -4,8 +4,8 @@ Run as `python offline.py CAPABILITY NAME...`, with Triton's interpreter off. It
 
 For the name of a recipe or a mix, the model runs on the meta device, so the launches are exactly those of a real step
 and a real prefill. A name such as `experts_gated:q5_k:256` compiles one job, for one format and number of rows,
-and one such as `smollm2:q8_0` a dense model's passes. Names after `roads` take the roads that only the tuner chooses,
-and those after `candidates` are compiled once for each of its candidates.
+and one such as `smollm2:q8_0` or `E4B:q8_0` another model's passes. Names after `roads` take the roads that only the
+tuner chooses, and those after `candidates` are compiled once for each of its candidates.
 """
 
 import json
@@ -102,7 +102,7 @@ def run_job(ops, job, format, rows):
         kind = real_shape().full if job.endswith("512") else real_shape().sliding
         pool, table = empty(ops.dtype, 128, 64, kind.kv_heads, kind.head_size), empty(torch.int32, 1, 64)
         pages, queries = Pages(pool, pool, table, table[0, :1], kind.window), empty(ops.dtype, rows, 16, kind.head_size)
-        ops.attend(queries, pages, format == "causal", pool, True)
+        ops.attend(queries, pages._replace(block=4 if format == "block" else 1), bool(format), pool, True)
         return
     if job == "fetch":
         words, counts = empty(torch.int32, rows, 557_568), empty(torch.int32, rows)

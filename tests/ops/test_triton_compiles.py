@@ -20,7 +20,7 @@ OTHERS = {"router_scores", "choose_experts", "norm", "add_and_norm", "merge_and_
 # Cards other than Hopper share their tiles and most of their code, so they share out the formats too.
 PASSES = {
     86: "fp8 experts_gated:q4_0:256 experts_down:q5_1:256",
-    89: "q4_k_m narrow:fp8:256 experts_gated:fp8:256",
+    89: "q4_k_m narrow:fp8:256 experts_gated:fp8:256 attend_256:block:64",
     90: "fp8 widen:q4_k:256 narrow:q6_k:4 gated:bf16:256 experts_gated:q8_0:256 experts_gated:q5_k:256 head:q6_k:256 "
     "experts_down:q4_0:256 experts_down:nvfp4:256",
     120: "experts_gated:fp8:4 attend_512:causal:256 gated:bf16:256 widen:q4_k:256 "

@@ -184,7 +184,7 @@ def test_what_a_format_cannot_do_is_refused(name, messages, options, error, word
     ("name", "template", "words"),
     [
         ("chatml", None, "has no chat template"),
-        ("chatml", "[INST] {{ messages[0].content }}", "is not Gemma 4's, ChatML or Llama 3's"),
+        ("chatml", "[INST] {{ messages[0].content }}", "is not Gemma 4's, ChatML, Llama 3's or Ling's"),
         ("chatml", TEMPLATES["chatml"].replace(r"'\n'", "'<|im_sep|>'"), "also writes '<.im_sep.>'"),
         ("chatml", TEMPLATES["chatml"] + "Answer:", "also writes 'Answer:'"),
         ("chatml", "{{ bos_token }}" + TEMPLATES["chatml"], "also uses bos_token"),

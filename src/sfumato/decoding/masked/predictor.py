@@ -17,7 +17,9 @@ class Predictor:
         self._config, self._masking, self._context = runner.config, runner.config.masking, context
         self._block_cache, self._stale, self._stale_at = block_cache, MaskedInput([], 0), -1
         # What the cache has to hold before the first pass.
-        self.encoded = self._config.cacheable(max(0, len(context) - (self._masking.shift or self._config.has_causal_pass)))
+        self.encoded = self._config.cacheable(
+            max(0, len(context) - (self._masking.shift or self._config.has_causal_pass))
+        )
 
     def next_token(self) -> Task[Never, HiddenStates]:
         """For a causal model: the pass that encodes the last block also predicts the first token of the next."""
