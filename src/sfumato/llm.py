@@ -79,7 +79,7 @@ def load_with(
     if loader.adapter:
         adapt(model, loader.adapter)
     drafter = loader.drafter.load(model, loader.footprint(checkpoint)) if loader.drafter else None
-    runner = ModelRunner(model, plan.context, slots=loader.slots, drafter=drafter)
+    runner = ModelRunner(model, plan.context, slots=loader.slots, drafter=drafter, tower=loader.vision)
     return LLM(runner, chat_format, checkpoint.defaults, checkpoint.stop_ids, loader.looks_up)
 
 
@@ -240,10 +240,18 @@ class LLM:
         return _reply(self._last(edit(self.processor, text, instruction, lines, _merged(params, options))))
 
     def decide(
-        self, state: Any, questions: Mapping[str, Any], seed: int | None = None, *, cache_salt: str | None = None
+        self,
+        state: Any,
+        questions: Mapping[str, Any],
+        seed: int | None = None,
+        *,
+        cache_salt: str | None = None,
+        images: Sequence[object] | None = None,
+        image_tokens: int | None = None,
     ) -> Decisions:
-        """Answer yes-or-no, choice and score questions about text or JSON, in one pass and with probabilities."""
-        return self._last(decide(self.processor, state, questions, seed, cache_salt))
+        """Answer yes-or-no, choice and score questions about text, JSON or images, in one pass, with probabilities."""
+        params = SamplingParams(seed=seed, cache_salt=cache_salt, images=images, image_tokens=image_tokens)
+        return self._last(decide(self.processor, state, questions, params))
 
     def tokenize(self, text: str) -> list[int]:
         """Plain text: no BOS is added, and the spelling of a marker stays text."""

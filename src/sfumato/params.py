@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypedDict, get_args
 
 from sfumato.config import MAX_STEPS, SamplerConfig, check_integer, check_number
 from sfumato.errors import OptionError
+from sfumato.images import BUDGETS
 
 Mode = Literal["auto", "diffusion", "causal", "verified"]
 Messages = Sequence[Mapping[str, Any]]
@@ -24,6 +25,7 @@ Check = Callable[[str, Any], object]
 MAX_ALTERNATIVES = 20
 MAX_SALT = 1024  # characters
 MAX_MASKS = 4096
+_UNSHOWN = ("cache_salt", "images")  # a secret, and megabytes
 
 
 def _option(scope: Scope, help: str, check: Check | None = None) -> Any:
@@ -63,6 +65,10 @@ def _are_stops(stop: object) -> bool:
 
 def _are_ids(ids: object) -> bool:
     return isinstance(ids, list | tuple) and all(type(one) is int for one in ids)
+
+
+def _is_budget(tokens: object) -> bool:
+    return type(tokens) is int and tokens in BUDGETS
 
 
 def _check_salt(name: str, salt: object) -> None:
@@ -131,6 +137,12 @@ class SamplingParams:
     tools: Messages | None = _option("answer", "OpenAI-style declarations.")
     tool_choice: ToolChoice | None = _option("answer", "auto, none, required, a tool's name or allowed_tools.")
     pins: Mapping[int, int | str] | None = _option("answer", "Token ids or text, by position in the reply.")
+    images: Sequence[object] | None = _option(
+        "answer", "For the last user message.", _such("a list", lambda value: isinstance(value, list | tuple))
+    )
+    image_tokens: int | None = _option(
+        "answer", "The most tokens for an image. Default: 280.", _such(f"one of {str(BUDGETS)[1:-1]}", _is_budget)
+    )
     continue_final_message: bool | None = _option("answer", "Go on with the assistant's last message.", check_flag)
     truncate_prompt_tokens: int | None = _option(
         "answer",
@@ -146,14 +158,14 @@ class SamplingParams:
         for name, value in self.given().items():
             if check := OPTIONS[name].metadata["check"]:
                 check(name, value)
-        for name in ("stop", "stop_token_ids", "suppress_tokens"):
+        for name in ("stop", "stop_token_ids", "suppress_tokens", "images"):
             if not isinstance(value := getattr(self, name), str | None):
                 object.__setattr__(self, name, tuple(value))  # the caller's list may change
         if len(constraints := [name for name in self.given() if name in ("schema", "regex", "choices")]) > 1:
             raise OptionError(f"{' and '.join(constraints)} cannot go together: give only one of them")
 
     def __repr__(self) -> str:
-        shown = (f"{name}={'...' if name == 'cache_salt' else repr(value)}" for name, value in self.given().items())
+        shown = (f"{name}={'...' if name in _UNSHOWN else repr(value)}" for name, value in self.given().items())
         return f"SamplingParams({', '.join(shown)})"
 
     def given(self, scope: Scope | None = None) -> dict[str, Any]:
@@ -222,6 +234,8 @@ class KeywordOnly(_Tuning, total=False):
     think_budget: int | None
     allow_empty: bool | None
     pins: Mapping[int, int | str] | None
+    images: Sequence[object] | None
+    image_tokens: int | None
     continue_final_message: bool | None
     truncate_prompt_tokens: int | None
     stop_token_ids: Sequence[int] | None

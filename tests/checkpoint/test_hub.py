@@ -14,6 +14,7 @@ import gguf as gguf_py
 import huggingface_hub
 import numpy as np
 import pytest
+import seeing
 import torch
 from gemmas import assistant, gemma, write_gemma_gguf
 from ggufs import Type, as_in_pr_24427, finish, set_keys, tensors_for, writer_for
@@ -24,7 +25,7 @@ from mock_hub import GGUFS, files_of, found, refusal
 from safetensors.torch import load, load_file, save
 
 import sfumato
-from sfumato.checkpoint.hub import RELEASES, Name, cached, default_model, look_up
+from sfumato.checkpoint.hub import REAL_MODEL, RELEASES, Name, cached, default_model, look_up
 from sfumato.checkpoint.hub.cache import COMPANIONS
 from sfumato.cli.app import execute
 from sfumato.loading.find import find
@@ -371,3 +372,18 @@ def test_mdlm_borrows_gpt_2s_tokenizer(hub, tmp_path, monkeypatch):
     assert sfumato.load(folder).prompt_ids("the") == [259]
     hub.asked.clear()
     assert sfumato.load(folder).tokenize("the") == [259] and not hub.asked
+
+
+def test_pull_gives_a_gguf_its_tower(hub, run, tmp_path):
+    folder = seeing.saved("diffusion", tmp_path / "original")
+    assert execute(["quantize", str(folder), str(tmp_path / "m-Q8_0.gguf")]) == 0
+    model, tower = ((tmp_path / name).read_bytes() for name in ("m-Q8_0.gguf", "mmproj-m-Q8_0.gguf"))
+    hub.repositories |= {GGUFS: {"m-Q8_0.gguf": model}, "owner/own": {"m-Q8_0.gguf": model, "mmproj-F16.gguf": tower}}
+    assert "will read text only" in run("Q8_0").err
+    hub.repositories[REAL_MODEL] = files_of(folder)
+    for name in ("Q8_0", "owner/own"):
+        run(name, "--no-vision")
+        assert not sfumato.load(name).processor.sees
+        run(name)
+        assert next(found(name).parent.glob("mmproj*")).read_bytes() == tower and sfumato.load(name).processor.sees
+    assert not list(hub.cache.glob("models--google*/blobs/*")) and not huggingface_hub.scan_cache_dir().warnings

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import seeing
 from denoiser import THOUGHT
 from masked import saved
 
@@ -472,3 +473,24 @@ def test_a_masked_model_shows_its_masks(visit, serve, tmp_path):
     reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], sfumato=options).json()
     assert re.fullmatch("[ab]{6}", reply["choices"][0]["message"]["content"])
     assert server.http.get("/v1/models").json()["data"][0]["modes"] == ["auto", "diffusion"]
+
+
+def test_an_image_is_dropped_or_pasted_and_can_be_removed(visit, serve, tmp_path):
+    llm = sfumato.load(seeing.saved("diffusion", tmp_path), "cpu")
+    tab = visit(serve(llm=llm), "write")
+    expect(tab(".images")).to_be_visible()
+    for seed, (kind, field) in enumerate((("DragEvent", "dataTransfer"), ("ClipboardEvent", "clipboardData"))):
+        tab("[name=prompt]").evaluate(
+            """(target, [kind, field, bytes]) => {
+              const data = new DataTransfer();
+              data.items.add(new File([new Uint8Array(bytes)], "<b>.png", { type: "image/png" }));
+              const name = kind === "DragEvent" ? "drop" : "paste";
+              target.dispatchEvent(new window[kind](name, { [field]: data, bubbles: true }));
+            }""",
+            [kind, field, list(seeing.encoded(seeing.picture(seed=seed)))],
+        )
+    expect(tab(".images li")).to_have_text(["<b>.png"] * 2)
+    tab(".images li button").first.click()
+    tab.run(max_tokens=4, steps=2)
+    llm.generate("Hi", images=[seeing.picture(seed=1)], max_tokens=1, steps=1)
+    assert llm.engine.runner.images.encoded == 1

@@ -5,7 +5,7 @@ evicted when it runs out. A model without sliding layers has a second pool too, 
 """
 
 from array import array
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
@@ -116,9 +116,14 @@ class CacheManager:
         self.full.share(target.full)
         self.sliding.share(target.sliding[target.evicted :])
 
-    def admit(self, wanted: list[tuple[BlockTable, int]]) -> int:
+    @atomic
+    def grow(self, sizes: tuple[int, int]) -> None:
+        self.sliding.grow(sizes[1])
+
+    def admit(self, wanted: list[tuple[BlockTable, int]], images: Mapping[BlockTable, int] = {}) -> int:
         """Marks as scheduled the tables that fit together at these lengths. The first comes first, and always fits.
 
+        `images` has the longest image that each has yet to write, which it does in one pass.
         Returns the most tokens that one of them may then write at a time.
         """
         for table in self.tables:
@@ -128,7 +133,8 @@ class CacheManager:
         for table, length in wanted:
             pages = max(len(table.full), pages_for(length + self.lookahead))
             whole = table.full[: len(table.ids) // PAGE] if len(wanted) > 1 else ()
-            own, window = pages - len(counted.intersection(whole)), min(pages, self._span) if self.window else 0
+            span = self._span + pages_for(max(0, images.get(table, 0) - self.lookahead))
+            own, window = pages - len(counted.intersection(whole)), min(pages, span) if self.window else 0
             if not admitted or (own <= full and window <= sliding):
                 table.scheduled, full, sliding, admitted = True, full - own, sliding - window, admitted + 1
                 counted.update(whole)

@@ -14,6 +14,10 @@ class Pool:
         self.users, self.free = [0] * self.size, list(reversed(range(self.size)))
         self.touched = 0  # no page from here on has been written
 
+    def grow(self, size: int) -> None:
+        if added := range(self.size, size):
+            self.size, self.users, self.free = size, self.users + [0] * len(added), [*reversed(added), *self.free]
+
     def take(self) -> int:
         page = self.free.pop()
         self.users[page], self.touched = 1, max(self.touched, page + 1)

@@ -6,6 +6,7 @@ one token at a time. So it ends only where the other's page, turn, prompt or who
 
 from sfumato.cache.manager import BlockTable, CacheManager, atomic
 from sfumato.cache.pool import PAGE
+from sfumato.images import outside_images
 
 MAX_CACHED = 64  # tables; their pages are bounded by the pools
 _STRIDE = 256
@@ -20,6 +21,7 @@ def match(cache: CacheManager, table: BlockTable, ids: list[int], length: int, t
     others = (other for other in reversed(cache.tables) if other.salt == table.salt)
     matches = [(shared_length(table.ids, ids, 0, length), table)]
     matches += [(_boundary(other, shared_length(other.ids, ids, 0, length), turn_ends), other) for other in others]
+    matches = [(outside_images(ids, shared), other) for shared, other in matches]
     usable = ((shared, other) for shared, other in matches if cache.holds_window(other, shared))
     best, source = max(usable, key=lambda found: found[0], default=(0, table))
     if source is table or not best:
@@ -34,7 +36,7 @@ def match(cache: CacheManager, table: BlockTable, ids: list[int], length: int, t
 @atomic
 def snapshot(cache: CacheManager, table: BlockTable) -> None:
     """Keep the window at this point, which `table` is about to leave behind. Whole pages need no copy."""
-    length = len(table.ids) // PAGE * PAGE
+    length = outside_images(table.ids, len(table.ids) // PAGE * PAGE)
     if length > (cache.window or length) and cache.holds_window(table, length):
         mark = cache.open()
         cache.fork(table, length, mark)

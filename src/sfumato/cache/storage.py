@@ -17,6 +17,8 @@ from sfumato.cache.view import PagedKVView
 from sfumato.config import AttentionConfig, ModelConfig
 from sfumato.ops import Pages
 
+_ONE_BLOCK = 1 << 30  # positions
+
 
 class AttentionMetadata(NamedTuple):
     """A batch of sequences, as attention reads it."""
@@ -70,11 +72,13 @@ class KVStorage:
         parts = torch.from_numpy(tables), lengths
         return AttentionMetadata(*(part.to(self.device, non_blocking=on_gpu) for part in parts))
 
-    def views(self, metadata: AttentionMetadata, causal: bool) -> list[PagedKVView]:
-        """Each layer's view of the batch."""
-        full, sliding = metadata.tables
+    def views(self, metadata: AttentionMetadata, causal: bool, span: bool = False) -> list[PagedKVView]:
+        """Each layer's view of the batch. In a `span`, rows see later ones too, but only in the sliding layers."""
+        (full, sliding), blocks = metadata.tables, (self._block, _ONE_BLOCK if span else self._block)
         return [
-            PagedKVView(Pages(keys, values, sliding if window else full, metadata.lengths, window, self._block), causal)
+            PagedKVView(
+                Pages(keys, values, sliding if window else full, metadata.lengths, window, blocks[bool(window)]), causal
+            )
             for keys, values, window in self._parts
         ]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from sfumato.checkpoint import fingerprint
@@ -58,7 +59,7 @@ def read_adapter(name: object) -> Adapter:
         if not pairs:
             raise OptionError("it changes none of the text model's weights")
         changes = {f"{module}.weight": _change(module, pair, settings) for module, pair in pairs.items()}
-        assert entries[0].file
+        assert isinstance(entries[0].file, safe_open)
         record = (entries[0].file.metadata() or {}).get(_BASE)
         base = None if record is None else fingerprint.from_text(record)
         # Training on text alone leaves the vision tower's lora_B at zero.

@@ -23,6 +23,7 @@ class Architecture(ABC, Generic[Config]):
     """
 
     stop_ids: frozenset[int] = frozenset()  # for a file that names none
+    may_see = False  # a vision tower can go with it
 
     @abstractmethod
     def tensor_shapes(self, config: Config) -> Shapes:
@@ -71,6 +72,8 @@ class Architecture(ABC, Generic[Config]):
     # GGUF, for an architecture that has it
 
     gguf_architecture: str | None = None
+    gguf_type = "model"
+    gguf_skips: tuple[str, ...] = ("v.", "mm.")  # how the names of another part's tensors begin
     gguf_names: Mapping[str, str] = {}  # to a folder's names, with {} for the layer
 
     def gguf_stand_ins(self, names: Collection[str]) -> dict[str, str]:
@@ -119,13 +122,13 @@ def named_in_json(root: Json, known: Architectures) -> Architecture[Any]:
 
 def named_in_keys(keys: Json, known: Architectures) -> Architecture[Any]:
     name, kind = keys.get("general.architecture"), keys.get("general.type", "model")
-    if name == "clip" or kind == "mmproj":
-        raise OptionError("a vision projector (mmproj), not the model; give the model's own GGUF file")
     by_name = {one.gguf_architecture: one for one in known if one.gguf_architecture}
+    if (name == "clip" or kind == "mmproj") and "clip" not in by_name:
+        raise OptionError("a vision projector (mmproj), not the model; give the model's own GGUF file")
     if not isinstance(name, str) or name not in by_name:
         raise OptionError(f"the architecture is {name!r:.40}; sfumato runs {_listed(list(by_name))}")
-    if kind != "model":
-        raise OptionError(f"general.type is {kind!r:.40}, not 'model'")
+    if kind not in ("model", by_name[name].gguf_type):
+        raise OptionError(f"general.type is {kind!r:.40}, not {by_name[name].gguf_type!r}")
     return by_name[name]
 
 

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,12 +22,16 @@ FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F
 MAX_TENSORS, MAX_NAME, MAX_RANK = 500_000, 255, 8
 
 
+class Tensors(Protocol):
+    def get_tensor(self, name: str) -> Tensor: ...
+
+
 class Entry(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
     path: Path
-    file: safe_open | None  # None on the Hub. Open as long as any of its entries lives: its header may have megabytes
+    file: Tensors | None  # open as long as any of its entries lives, since its header may have megabytes
 
     def read(self) -> Tensor:
         assert self.file is not None

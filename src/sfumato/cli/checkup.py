@@ -30,7 +30,7 @@ SMALL = DiffusionGemmaConfig(
 ESTIMATED = ", estimated from its size"
 _SIZES = (
     "context", "host_layers", "host_experts", "weights", "cache", "workspace", "program", "host_weights", "host_table",
-    "on_device", "on_host",
+    "on_device", "on_host", "vision", "fits_images",
 )  # fmt: skip
 
 

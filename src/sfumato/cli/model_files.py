@@ -40,7 +40,7 @@ def model_files(model: str | None, adapter: str | None, drafter: str | None) -> 
 
 def files_at(path: Path) -> Iterator[Path]:
     """Of a model's folder, or of any part of a GGUF file."""
-    from sfumato.checkpoint.hub.names import parts
+    from sfumato.checkpoint.hub.names import mmproj_files, parts
     from sfumato.checkpoint.shards import shard_names
 
     if path.is_dir():
@@ -48,6 +48,7 @@ def files_at(path: Path) -> Iterator[Path]:
         yield from (path / name for name in shard_names(path))
     else:
         yield from map(path.with_name, parts(path.name))
+        yield from map(path.with_name, mmproj_files((one.name for one in path.parent.glob("*")), path.name))
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:

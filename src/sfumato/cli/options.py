@@ -51,6 +51,8 @@ Drafter = Annotated[
 AllowOtherBase = Annotated[
     bool, _model("--allow-other-base", metavar="", help="Apply an adapter that was trained on other weights.")
 ]
+Images = Annotated[list[Path] | None, _reply("--image", metavar="PATH", help="An image to show. Repeatable.")]
+ImageTokens = Annotated[int | None, _reply(metavar="N", help="For an image: 70, 140, 280 (the default), 560 or 1120.")]
 System = Annotated[str | None, _reply(metavar="TEXT", help="A system message.")]
 
 
@@ -138,6 +140,7 @@ class ReplyOptions(WritingOptions):
     think: Annotated[bool, _reply("--think", metavar="", help="Let the model think before it answers.")] = False
     think_budget: Annotated[int | None, _reply(metavar="N", min=0, help="End a thought after N tokens.")] = None
     allow_empty: Annotated[bool | None, _reply("--allow-empty", metavar="", help="Let the answer be empty.")] = None
+    image_tokens: ImageTokens = None
     schema: Annotated[Path | None, form_option(metavar="PATH", help="A JSON Schema for the answer.")] = None
     regex: Annotated[str | None, form_option(metavar="PATTERN", help="What the whole answer must match.")] = None
     choices: Annotated[
@@ -148,6 +151,7 @@ class ReplyOptions(WritingOptions):
         keywords = super().keywords()
         if len(given := [f"--{name}" for name in ("schema", "regex", "choices") if name in keywords]) > 1:
             raise OptionError(f"give only one of {' and '.join(given)}")
+        SamplingParams(image_tokens=self.image_tokens)
         if self.schema:
             keywords["schema"] = read_schema(self.schema)
         if self.choices and len(self.choices) == 1:  # that would be no choice, so it must be a list

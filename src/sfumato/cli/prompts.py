@@ -1,12 +1,15 @@
 """Puts a prompt together from an argument, a file and standard input."""
 
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sfumato.cli.render.terminal import complain
 from sfumato.data.files import STANDARD_INPUT, name_of, read_text
 from sfumato.errors import PromptError
+from sfumato.images import BUDGETS, Picture
 
 
 def read_prompt(argument: str | None, file: Path | None, what: str = "prompt") -> str:
@@ -35,3 +38,15 @@ def note_unread_input(what: str) -> None:
 
         if not stdin_is_terminal() and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4))):
             complain(f"standard input was not read; add `--file -` to make it part of the {what}")
+
+
+def read_images(paths: Iterable[Path]) -> list[dict[str, Any]]:
+    """As content parts. They are read and checked now, since a model takes long to load and a pipe is read once."""
+    from sfumato.text.images import Located
+
+    parts = list[dict[str, Any]]()
+    for path in paths:
+        picture = Picture(path.expanduser(), where := str(path), min(BUDGETS), 1)
+        picture.resized()
+        parts.append(Located({"type": "image", "image": picture.source}, where))
+    return parts

@@ -93,5 +93,5 @@ def _binary(path: Path) -> str:
     if compression:
         return f"{path} is compressed with {compression}; unpack it first"
     if kind and kind.startswith("image/"):
-        return f"{path} is an image, and sfumato reads text only"
+        return f"{path} is an image, not text; `run` and `decide` take one with --image"
     return f"{name_of(path)} holds binary data, not text; export it as plain text, JSON Lines or CSV"

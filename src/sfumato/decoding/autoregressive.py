@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sfumato.decoding.decoder import Decoder, DecodeState
 from sfumato.decoding.passes import Forward, Task
+from sfumato.images import ImageToken
 from sfumato.outputs import Commit, Draft, Logprob
 from sfumato.sampling import token_noise
 from sfumato.sampling.tokens import entropy, logprobs, sample
@@ -29,7 +30,7 @@ def forced(state: DecodeState) -> list[int]:
 def verify(state: DecodeState, draft: list[int]) -> Task[Commit, None]:
     """One causal pass, and its commit. Each row is sampled as if alone, and counts while the draft before it held."""
     request, context, position = state.request, state.context, len(state.completion.ids)
-    draft = list(takewhile(lambda token: token not in request.stop_ids, draft))
+    draft = list(takewhile(lambda token: token not in request.stop_ids and type(token) is not ImageToken, draft))
     draft = draft[: min(state.runner.config.lookahead, state.completion.remaining) - 1]
     hidden = yield from Forward(context, len(context) - 1, [context[-1], *draft])
     noise = token_noise(request.seed, position, len(draft) + 1)

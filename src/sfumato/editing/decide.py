@@ -36,20 +36,18 @@ class Decisions:
         return self.answers[name]
 
 
-def decide(
-    processor: InputProcessor, state: object, questions: object, seed: int | None = None, cache_salt: str | None = None
-) -> Task[Decisions, None]:
+def decide(processor: InputProcessor, state: object, questions: object, given: SamplingParams) -> Task[Decisions, None]:
     processor.require_canvas("decide")
     require_chat(processor, "decide")
     if (masking := processor.config.masking) and not processor.config.is_two_way:
         raise OptionError(
             "decide needs a model that fills a whole reply in one pass, and this one writes block by block"
         )
-    params, runner = processor.resolve(SamplingParams(seed=seed, steps=1, cache_salt=cache_salt)), processor.runner
-    pages = [
-        (processor.prompt_ids(asking.prompt(state, [slot[1] for slot in slots], processor.tokenizer)), template, slots)
-        for template, slots in _templates(processor, asking.read_questions(questions))
-    ]
+    params, runner = processor.resolve(given.updated({"steps": 1})), processor.runner
+    pages = []
+    for template, slots in _templates(processor, asking.read_questions(questions)):
+        text = asking.prompt(state, [slot[1] for slot in slots], processor.tokenizer, bool(given.images))
+        pages.append((processor.prompt_ids(text, given), template, slots))
 
     def task() -> Task[Decisions, None]:
         answers, cached = {}, 0
@@ -61,7 +59,9 @@ def decide(
                 masked = [masking.mask_id if at in free else token for at, token in enumerate(template)]
                 hidden = yield from Predictor(runner, prompt).predict(masked, len(masked))
             else:
-                canvas = CanvasState(runner, prompt, len(prompt), seed or 0, number, params.sampler, len(template))
+                canvas = CanvasState(
+                    runner, prompt, len(prompt), given.seed or 0, number, params.sampler, len(template)
+                )
                 canvas.start({at: token for at, token in enumerate(template) if at not in free})
                 hidden = (yield from canvas.step()).hidden
             for first, logits in hidden.select(free).blocks():

@@ -40,10 +40,11 @@ class Question:
             yield " - ".join(filter(None, [f" {label}", *notes]))
 
 
-def prompt(state: object, questions: Sequence[Question], tokenizer: Tokenizer) -> str:
+def prompt(state: object, questions: Sequence[Question], tokenizer: Tokenizer, images: bool = False) -> str:
     """The questions come first, so that asking them of another state finds them in the cache."""
     lines = [line for number, question in enumerate(questions, 1) for line in question.lines(number, tokenizer)]
-    return "\n".join([ASK, *lines, fenced(_text(plain(state, "state")))])
+    ask = ASK.replace("the text", "what is shown, and the text") if images else ASK
+    return "\n".join([ask, *lines, fenced(_text(plain(state, "state")))])
 
 
 def answer_line(number: int, question: Question, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

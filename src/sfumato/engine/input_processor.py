@@ -9,7 +9,9 @@ from sfumato.config import check_integer
 from sfumato.decoding import WITH_LOOKUP, WITH_MODEL, Decoder, Request, Task, decoders_for, missing_mode
 from sfumato.decoding.auto import CHAT, STRUCTURED, Forecast, default_mode, quicker_mode
 from sfumato.decoding.masked import check_options
+from sfumato.engine.image_input import Shown, with_images
 from sfumato.errors import CheckpointError, ContextError, OptionError, PromptError
+from sfumato.images import ImageToken, image_spans
 from sfumato.outputs import Event
 from sfumato.params import Messages, Mode, SamplingParams
 from sfumato.runners.model_runner import ModelRunner
@@ -20,7 +22,7 @@ from sfumato.text.formats.base import Rendered
 Prompt = str | Messages | Sequence[int]
 
 _NEED_TOKENIZER = {"stop", "think_budget", "schema", "regex", "choices", "tool_choice"}
-_NEED_MESSAGES = ("think", "tools", "continue_final_message", "truncate_prompt_tokens")
+_NEED_MESSAGES = ("think", "tools", "continue_final_message", "truncate_prompt_tokens", "images")
 _REPLY_SHARE = 8  # truncation leaves a reply this part of the context, unless it asks for less
 
 
@@ -71,6 +73,11 @@ class InputProcessor:
         return WITH_LOOKUP if params.mode == "causal" and params.lookup else self.decoders[params.mode or "causal"]
 
     @property
+    def sees(self) -> bool:
+        """Whether it has a vision tower, as far as can be told without opening that."""
+        return self.runner.images.is_available and self.has_tokenizer and bool(self.chat_format.image_markers)
+
+    @property
     def modes(self) -> list[Mode]:
         """Those that this model can write in."""
         return list(self.decoders)
@@ -111,9 +118,11 @@ class InputProcessor:
             room = self.context - min(params.max_tokens or self.context, max(1, self.context // _REPLY_SHARE))
             most = room if most == -1 else min(most, room)
         think, continues = bool(params.think), bool(params.continue_final_message)
-        return self.chat_format.generation_prompt(
-            _messages(prompt), think, params.tools, note, context, continues, most
+        messages, images, notes = self._shown(prompt, params)
+        ids, more = self.chat_format.generation_prompt(
+            messages, think, params.tools, note, context, continues, most, images
         )
+        return Rendered(ids, list(dict.fromkeys(notes + more)))
 
     def may_sample_tokens(self, mode: Mode | None) -> bool:
         """Whether temperature, filters and penalties can act on a reply that is asked for in this mode."""
@@ -158,11 +167,12 @@ class InputProcessor:
 
     def render(self, messages: Any, think: bool = False, tools: Messages | None = None) -> list[int]:
         """A conversation, or one user turn, as the model's template writes it."""
-        return self.chat_format.prompt_ids(_messages(messages), think, tools)
+        messages, images, _ = self._shown(messages, SamplingParams())
+        return self.chat_format.prompt_ids(messages, think, tools, images=images)
 
-    def prompt_ids(self, messages: Any, think: bool = False, tools: Messages | None = None) -> list[int]:
+    def prompt_ids(self, messages: Any, params: SamplingParams | None = None) -> list[int]:
         """As `render`, for a prompt to generate from, which has to fit in the context."""
-        return self.check_length(self.chat_format.prompt_ids(_messages(messages), think, tools, context=self.context))
+        return self.check_length(self.conversation(messages, params or SamplingParams(), "", self.context).ids)
 
     def check_length(self, prompt: list[int]) -> list[int]:
         if len(prompt) >= self.context:
@@ -176,9 +186,19 @@ class InputProcessor:
         if not ids and not may_be_empty:
             raise PromptError(f"the {name} is empty")
         for token in ids:
-            if type(token) is not int or not 0 <= token < self.config.vocab:
+            if (
+                type(token) is not int and not (name == "prompt" and type(token) is ImageToken)
+            ) or not 0 <= token < self.config.vocab:
                 raise PromptError(f"{token!r:.40} in the {name} is not a token id (0 to {self.config.vocab - 1:,})")
-        return list(ids)
+        for span in image_spans(ids := list(ids)):
+            picture = ids[span.start].picture
+            if (
+                span.stop == len(ids)
+                or not picture
+                or ids[span.start : span.stop] != [ids[span.start]] * picture.tokens
+            ):
+                raise PromptError("the prompt holds part of an image's tokens, or ends with them")
+        return ids
 
     def _check_diffusion_options(self, given: SamplingParams) -> None:
         if self.config.masking:
@@ -187,6 +207,13 @@ class InputProcessor:
             raise OptionError(f"{name} is for masked models, such as LLaDA and Dream, and this is not one")
         for name in given.given("canvas"):
             self.require_canvas(name)
+
+    def _shown(self, prompt: Any, params: SamplingParams) -> Shown:
+        if isinstance(prompt, str):
+            if not (prompt.strip() or params.images):
+                raise PromptError("the prompt is empty")
+            prompt = [{"role": "user", "content": prompt}]
+        return with_images(prompt, params, self.chat_format, self.runner.images)
 
     def _asked(self, mode: Mode | None) -> Mode:
         return (self.defaults.mode or "auto") if mode in (None, "auto") else mode
@@ -208,14 +235,6 @@ class InputProcessor:
                 if pins.setdefault(position, token) != token:
                     raise OptionError(f"pins give position {position} two different tokens")
         return pins
-
-
-def _messages(prompt: Any) -> Any:
-    if not isinstance(prompt, str):
-        return prompt
-    if not prompt.strip():
-        raise PromptError("the prompt is empty")
-    return [{"role": "user", "content": prompt}]
 
 
 def _has_messages(prompt: object) -> bool:

@@ -12,6 +12,7 @@ from sfumato.cache import prefixes
 from sfumato.config import MAX_BATCH
 from sfumato.decoding.passes import Denoise, Forward, PromptPass, Propose, Unmask
 from sfumato.engine.sequence import Sequence
+from sfumato.images import image_spans
 from sfumato.runners.model_runner import ModelRunner
 
 _FREE_ROWS = 16  # a pass of so few is bound by reading the weights, so padding costs it little
@@ -50,6 +51,10 @@ class Scheduler:
         if isinstance(sequence.pending, PromptPass):
             table.salt = sequence.pending.salt
         known = sequence.context is context
+        if not known:
+            sequence.images = image_spans(context)
+            if sequence.images:
+                cache.grow(self.runner.sizes_with_images)
         start = min(sequence.matched, len(table.ids), length) if known else 0
         shared = prefixes.shared_length(table.ids, context, start, length)
         if known and shared < len(table.ids):
@@ -80,6 +85,8 @@ class Scheduler:
                 assert sequence.pending and sequence.table
                 start, end = len(sequence.table.ids), sequence.pending.length
                 end = min(start + chunk, sequence.fork if start < sequence.fork else end, end)
+                if (image := next(iter(sequence.images_ahead), None)) and image.start < end:  # it has a pass to itself
+                    end = image.start if start < image.start else image.stop
                 budget -= end - start
                 yield sequence, end
 
@@ -126,7 +133,8 @@ class Scheduler:
         """Those that fit in the cache together, and the most tokens that one of them may prefill at a time."""
         live = (one for one in candidates if not one.finished)
         wanted = [(one, one.table, one.pending.reach) for one in live if one.table and one.pending]
-        chunk = self.cache.admit([(table, length) for _, table, length in wanted])
+        images = {table: max(map(len, one.images_ahead), default=0) for one, table, _ in wanted if one.images}
+        chunk = self.cache.admit([(table, length) for _, table, length in wanted], images)
         return [one for one, table, _ in wanted if table.scheduled and one.runnable], min(chunk, self.runner.chunk)
 
 

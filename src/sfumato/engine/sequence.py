@@ -24,6 +24,7 @@ class Sequence:
         self.fork = 0  # where its prompt parts from another's whose window there was gone
         self.context: list[int] | None = None  # the one that its table was last matched to, ...
         self.matched = 0  # ... and equals up to here
+        self.images: list[range] = []  # their places in that context
         self.reader: int | None = None  # the thread that took an event, until it asks for the next
         self.last_pass, self.prefill_seconds = 0.0, 0.0  # on `time.monotonic`; what its pages took to fill
 
@@ -47,6 +48,10 @@ class Sequence:
         """The tokens to prefill before its pass can run."""
         assert self.pending and self.table
         return self.pending.length - len(self.table.ids)
+
+    @property
+    def images_ahead(self) -> list[range]:
+        return [span for span in self.images if self.table and span.stop > len(self.table.ids)]
 
     def resume(self, result: object) -> Exception | None:
         """Runs the task up to its next pass. Returns the error that ended it, if one did."""

@@ -13,6 +13,7 @@ from sfumato.errors import OptionError
 from sfumato.loading.drafter import LOOKUP, DrafterFile, check_is_model, check_name
 from sfumato.loading.find import find
 from sfumato.loading.memory import Footprint, Plan, plan
+from sfumato.loading.vision import VisionFile
 from sfumato.models import adapter_values, check_adapter, check_base, check_tensors, open_checkpoint
 from sfumato.ops import BACKENDS, Ops, check_offloading, choose_device, choose_dtype, choose_ops
 from sfumato.ops.threads import use_threads
@@ -50,6 +51,7 @@ class Loader:
         check_name(drafter)
         self.looks_up, self._drafter_name = drafter == LOOKUP, drafter
         self.drafter: DrafterFile | None = None
+        self.vision: VisionFile | None = None
         use_threads(threads)
 
     @property
@@ -68,11 +70,19 @@ class Loader:
         self.recipe = recipe_for(self.recipe, checkpoint.config)
         if self.adapter and not self._allow_other_base:
             check_base(self.adapter, checkpoint)
+        if checkpoint.architecture.may_see:
+            changed = self.adapter and self.adapter.changes_vision
+            self.vision = VisionFile(
+                checkpoint, "its adapter changes the tower, which cannot be applied" if changed else None
+            )
         return checkpoint
 
     def footprint(self, checkpoint: Checkpoint) -> Footprint:
         base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
         values = adapter_values(self.adapter, checkpoint.config) if self.adapter else 0
+        if self.vision:
+            self.vision.packed = base.quantised
+            base = replace(base, vision=self.vision.size(self.dtype))
         # Twice, for the zeros between the changes to stacked matrices.
         return self._with_drafter(replace(base, rest=base.rest + 2 * values * self.dtype.itemsize))
 
@@ -95,6 +105,8 @@ class Loader:
         if planned.host_experts:
             check_offloading(ops, config, footprint.formats, bool(planned.cpu_weights))
             planned = self.plan(config, footprint, ops)  # an op may have fallen back
+        if self.vision:
+            self.vision.fits_on_card = planned.fits_images
         return ops, planned
 
     def _approve(self, config: ModelConfig, packed_bytes: int | None) -> None:

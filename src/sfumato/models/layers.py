@@ -110,9 +110,13 @@ class Model(nn.Module):
         kv: Sequence[KVView],
         *looked_up: Tensor,
         taps: Taps | None = None,
+        features: Tensor | None = None,
     ) -> Tensor:
-        """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H]."""
-        x = self.embed(ids)
+        """Tokens [B, T] that begin at positions `starts` [B] -> final hidden states [R, H].
+
+        An image's `features` [R, H] take the place of their embeddings.
+        """
+        x = self.embed(ids) if features is None else features
         return plain(
             self._stack(x, self._rope_tables(ids, starts), kv, True, self._per_layer(x, looked_up, len(kv)), taps)
         )
@@ -124,9 +128,11 @@ class Model(nn.Module):
         kv: Sequence[PagedKVView],
         *looked_up: Tensor,
         taps: Taps | None = None,
+        features: Tensor | None = None,
     ) -> None:
         """As `encode`, for the keys and values and the taps alone. So it ends once the last of those is made."""
-        x, rope, n = self.embed(ids), self._rope_tables(ids, starts), self._last_cached
+        x = self.embed(ids) if features is None else features
+        rope, n = self._rope_tables(ids, starts), self._last_cached
         whole = max(n, max(taps.layers) + 1) if taps else n
         normed = self._stack(x, rope, kv[:whole], True, self._per_layer(x, looked_up, whole), taps)
         if whole == n:

@@ -12,9 +12,12 @@ from sfumato import sampling
 from sfumato.cache import AttentionMetadata, BlockTable, CacheManager, CommitView, KVStorage, pool_sizes
 from sfumato.config import MAX_BATCH, ModelConfig
 from sfumato.errors import NumericalError
+from sfumato.images import BUDGETS, ImageToken
 from sfumato.models import DiffusionGemma, DraftModel, Model, Taps
+from sfumato.models.gemma4 import Gemma4Config
 from sfumato.runners.cuda_graph import Graphed
 from sfumato.runners.draft_runner import DraftRunner
+from sfumato.runners.image_encoder import ImageEncoder, TowerSource
 from sfumato.runners.masked_runner import MaskedRunner
 from sfumato.runners.outputs import HiddenStates, HostCopy, StepOutput
 from sfumato.sampling import FREE, Canvas, Draw, Outcome
@@ -43,14 +46,25 @@ def padded_rows(config: ModelConfig, rows: int) -> int:
 
 class ModelRunner:
     def __init__(
-        self, model: Model, context: int, chunk: int | None = None, slots: int = 1, drafter: DraftModel | None = None
+        self,
+        model: Model,
+        context: int,
+        chunk: int | None = None,
+        slots: int = 1,
+        drafter: DraftModel | None = None,
+        tower: TowerSource | None = None,
     ) -> None:
         """`slots` is the number of long requests whose windows the cache can hold at once."""
         self.model, self.config, self.context, self.device = model, model.config, context, model.ops.device
         self.chunk = chunk or chunk_for(self.device)
         sizes = pool_sizes(self.config, context, self.chunk, slots)
         layout, extra = (model.ops.cache_dtype, model.ops.heads_first), drafter.config.cached_layers if drafter else ()
-        self.storage = KVStorage(self.config, context, sizes, self.device, *layout, extra)
+        # An image is one pass, which may be longer than a chunk. Its extra pages stay untouched until one comes.
+        self.sizes_with_images = (
+            pool_sizes(self.config, context, max(self.chunk, max(BUDGETS)), slots) if tower else sizes
+        )
+        self.storage = KVStorage(self.config, context, self.sizes_with_images, self.device, *layout, extra)
+        self.images = ImageEncoder(tower, model.ops)
         self.drafter = DraftRunner(drafter, self.storage) if drafter else None
         self._tapped = self.drafter if drafter and drafter.config.taps else None  # it is part of every causal pass
         self.cache = CacheManager(self.config, sizes, self.storage)
@@ -76,13 +90,27 @@ class ModelRunner:
 
     @torch.no_grad()
     def prefill(self, table: BlockTable, ids: list[int]) -> None:
-        """Add at most a chunk of tokens to the cache."""
+        """Add at most a chunk of tokens to the cache, or one whole image's."""
+        if isinstance(ids[0], ImageToken):
+            return self.image_pass(self.model.prefill, table, ids)
         # Short prompts share the commit's graph. The pass is causal, so no real token sees the padding.
         graphed = self._graphs and len(ids) <= self.config.lookahead
         inputs = self._causal_inputs([table], [ids], self.config.lookahead if graphed else len(ids))
         with self.on_device():
             (self._prefill_graph if graphed else self._prefill_pass)(*inputs)
         table.ids += ids
+
+    @torch.no_grad()
+    def image_pass(self, run: Callable[..., Result], table: BlockTable, ids: list[int]) -> Result:
+        """`run` is the model's `prefill` or `encode`."""
+        token = ids[0]
+        assert isinstance(token, ImageToken) and isinstance(self.config, Gemma4Config)
+        with self.on_device():
+            run = partial(run, features=self.images.features(token, table.salt))
+            inputs = self._causal_inputs([table], [[0] * len(ids)], len(ids))  # per-layer embeddings are the pad's
+            result = self._causal(run, *inputs, span=self.config.two_way_images)
+        table.ids += [ImageToken(token, token.digest)] * len(ids)
+        return result
 
     @torch.no_grad()
     def forward(self, tables: list[BlockTable], tokens: list[list[int]]) -> list[HiddenStates]:
@@ -213,10 +241,16 @@ class ModelRunner:
         return ()
 
     def _causal(
-        self, run: Callable[..., Result], ids: Tensor, tables: Tensor, lengths: Tensor, *looked_up: Tensor
+        self,
+        run: Callable[..., Result],
+        ids: Tensor,
+        tables: Tensor,
+        lengths: Tensor,
+        *looked_up: Tensor,
+        span: bool = False,
     ) -> Result:
         metadata = AttentionMetadata(tables, lengths)
-        inputs = ids, lengths, self.storage.views(metadata, causal=True), *looked_up
+        inputs = ids, lengths, self.storage.views(metadata, True, span), *looked_up
         if not self._tapped:
             return run(*inputs)
         result = run(*inputs, taps=(taps := Taps(self._tapped.config.taps)))

@@ -103,6 +103,7 @@ class Extensions(_CanvasOptions):
     choices: list[str] | None = None
     pins: dict[int, int | str] | None = None
     allow_empty: bool | None = None
+    image_tokens: int | None = None
     # For holes:
     strategy: Strategy | None = None
     length: int | None = None

@@ -16,6 +16,7 @@ from sfumato.params import Messages, SamplingParams, Schema
 from sfumato.server.bodies import Body, SamplingBody
 from sfumato.server.settings import LONGEST_STOP, MAX_STOPS
 from sfumato.server.workers import Cost
+from sfumato.text.images import as_parts, has_images
 
 _BILLING = re.compile(r"\s*+x-anthropic-billing-header:[^\n]*\n?", re.IGNORECASE)
 _WRITE = "Write a text."
@@ -85,6 +86,7 @@ class Decide:
     state: object
     questions: object
     seed: int | None = None
+    images: Sequence[object] = ()
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class GenerationRequest:
             return kind.cost
         if isinstance(kind, Decide) or (isinstance(kind, Chat) and (kind.schema is not None or kind.tools)):
             return Cost.SECONDS
+        if isinstance(kind, Chat) and has_images(kind.prompt):  # a few bytes may take a second to decode
+            return Cost.SECONDS
         if self.options.keys() & {"schema", "regex", "choices", "truncate_prompt_tokens"}:
             return Cost.SECONDS
         if own is not None and (own.regex is not None or own.choices is not None):
@@ -135,7 +139,9 @@ class GenerationRequest:
             return kind.build(processor)
         own = self._extensions()
         if isinstance(kind, Decide):
-            return decide.decide(processor, kind.state, kind.questions, kind.seed, self.body.cache_salt)
+            images = as_parts(kind.images, "images")
+            params = SamplingParams(seed=kind.seed, cache_salt=self.body.cache_salt, images=images, **own)
+            return decide.decide(processor, kind.state, kind.questions, params)
         strategy, length = own.pop("strategy", None), own.pop("length", None)
         params, drafts = self._params(processor), self.drafts
         try:
@@ -192,7 +198,8 @@ class GenerationRequest:
         own = self.body.sfumato.model_dump(exclude_none=True) if self.body.sfumato else {}
         for name in own:
             kinds = (Chat, Continue) if name in _FOR_CHAT else (Infill, Fill) if name in _FOR_HOLES else (object,)
-            if isinstance(self.kind, Decide) or not isinstance(self.kind, kinds):
+            applies = isinstance(self.kind, kinds) and not isinstance(self.kind, Decide)
+            if not (isinstance(self.kind, Chat | Decide) if name == "image_tokens" else applies):
                 raise OptionError(f"sfumato.{name} does not apply to this kind of request")
         return own
 

@@ -21,12 +21,18 @@ MAX_DEPTH = 100  # bounds recursion, for values that go into a prompt and for ar
 _MAX_INTEGER_BITS = 10_000  # Python refuses to print integers of more than about 14,000 bits
 
 
+class Signs(str):
+    """Lone surrogates that stand for images. No valid text holds one, and no JSON gives this type."""
+
+
 def plain(value: object, where: str) -> Any:
     """A copy of `value` in built-in JSON types, of bounded depth, in which no string can hold a marker's sign."""
 
     def copy(item: object, path: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise PromptError(f"{where} is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(item, Signs):
+            return item
         if isinstance(item, str):
             check_unicode(item, path)
             return str.__str__(item)  # a subclass, such as an enum, may print as something else

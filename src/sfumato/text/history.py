@@ -49,7 +49,7 @@ def read_history(messages: object, notes: set[str]) -> list[Turn]:
 
 
 def left_out(kind: str) -> str:
-    return f"[A part of type {kind:.40} was left out: you can read only text.]"
+    return f"[A part of type {kind:.40} was left out: you cannot read it.]"
 
 
 def as_text(value: object) -> str:
@@ -89,7 +89,7 @@ def _readable(message: Any, notes: set[str], where: str) -> Any:
         message["content"] = [_readable_part(part, message["role"], notes) for part in parts]
         if message["role"] in RESULT_ROLES:
             message["content"] = _one_result(plain(message["content"], f"{where}.content"))
-    if isinstance(images := message.pop("images", None), list | tuple) and images:
+    if isinstance(message.get("images"), list | tuple) and message.pop("images"):
         notes.add(NOT_TEXT)
     if isinstance(calls := message.get("tool_calls"), list | tuple):
         message["tool_calls"] = [
@@ -165,7 +165,9 @@ def _answered(messages: list[Turn | ToolResult], names: dict[str, str], notes: s
             if not all(found):
                 notes.add(UNANSWERED)
             pairs = zip(message.calls, found, strict=True)
-            results = tuple(ToolResult(call.name, one.value if one else NO_RESULT, call.id) for call, one in pairs)
+            results = tuple(
+                replace(one or ToolResult("", NO_RESULT), name=call.name, call_id=call.id) for call, one in pairs
+            )
             yield replace(message, results=results, tool_messages=not message.results)
 
 
@@ -192,4 +194,4 @@ def _paired(calls: Sequence[ToolCall], results: Sequence[ToolResult], ids: Conta
 
 
 def _from_user(*results: ToolResult) -> Turn:
-    return Turn("user", ("\n\n".join(result_text(result.name, result.value) for result in results),), False)
+    return Turn("user", ("\n\n".join(result_text(one.name, one.value) + one.images for one in results),), False)

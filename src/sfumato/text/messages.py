@@ -9,7 +9,7 @@ from typing import Any
 from sfumato.errors import PromptError
 from sfumato.outputs import ToolCall
 from sfumato.text.custom_tools import as_function
-from sfumato.text.fields import MAX_DEPTH, expect, objects, optional, plain
+from sfumato.text.fields import MAX_DEPTH, Signs, expect, objects, optional, plain
 
 RESULT_ROLES = ("tool", "function")
 # The types of part that hold text, and the key that it is under.
@@ -28,6 +28,7 @@ class ToolResult:
     name: str
     value: object
     call_id: str = ""
+    images: str = ""  # their signs
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Turn:
 
 
 def text_only(where: str, kind: str) -> PromptError:
-    return PromptError(f"{where}: sfumato reads text only, not {kind}")
+    reads = "text only can be read here" if kind == "images" else "sfumato reads text and images"
+    return PromptError(f"{where}: {reads}, not {kind}")
 
 
 def _refuse_media(messages: object) -> None:
@@ -138,7 +140,12 @@ def _turn(message: dict[str, Any], role: str, where: str) -> Turn:
         thought=next(filter(None, thoughts), ""),
         calls=tuple(calls),
         results=tuple(
-            ToolResult(optional(result.get("name"), str, f"{path}.name") or "unknown", result.get("response"))
+            ToolResult(
+                optional(result.get("name"), str, f"{path}.name") or "unknown",
+                result.get("response"),
+                "",
+                _signs(result),
+            )
             for result, path in objects(message.get("tool_responses"), f"{where}.tool_responses")
         ),
     )
@@ -201,7 +208,11 @@ def _result(message: dict[str, Any], where: str) -> ToolResult:
     content = message.get("content")
     content = "".join(_texts(content, where)) if isinstance(content, list) else content
     call_id = optional(message.get("tool_call_id"), str, f"{where}.tool_call_id")
-    return ToolResult(optional(message.get("name"), str, f"{where}.name"), content, call_id)
+    return ToolResult(optional(message.get("name"), str, f"{where}.name"), content, call_id, _signs(message))
+
+
+def _signs(result: dict[str, Any]) -> str:
+    return signs if isinstance(signs := result.get("images"), Signs) else ""
 
 
 def function_name(function: dict[str, Any], where: str) -> str:

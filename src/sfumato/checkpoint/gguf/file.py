@@ -11,7 +11,7 @@ from sfumato.checkpoint.architecture import Architectures, named_in_keys
 from sfumato.checkpoint.base import Checkpoint, Stored
 from sfumato.checkpoint.files import blamed, opened
 from sfumato.checkpoint.gguf.header import MAX_TENSORS, TYPES, Entry, Header, Keys, check_ranges, read_header, size_of
-from sfumato.checkpoint.gguf.names import ROPE_DIVISORS, VISION, TensorNames
+from sfumato.checkpoint.gguf.names import ROPE_DIVISORS, TensorNames
 from sfumato.checkpoint.gguf.vocabulary import stop_ids_from_keys, tokenizer_from_keys
 from sfumato.config import check_integer
 from sfumato.errors import CheckpointError, OptionError
@@ -34,6 +34,8 @@ class GgufFile(Checkpoint):
             if (count := check_integer("split.count", self.keys.get("split.count", 1), 0, MAX_PARTS)) > 1:
                 self.keys = self._open_parts(count)
             self.architecture = named_in_keys(self.keys, known)
+            skips = self.architecture.gguf_skips
+            self._entries = {name: found for name, found in self._entries.items() if not name.startswith(skips)}
             self._names, self.tensors = TensorNames(self.architecture.gguf_names), {}
             self._stand_ins = self.architecture.gguf_stand_ins(self._entries)
             self._entries |= {usual: self._entries[own] for usual, own in self._stand_ins.items()}
@@ -76,7 +78,7 @@ class GgufFile(Checkpoint):
                 raise OptionError(f"the tensor {min(twice)!r:.80} is in an earlier part too")
             if len(self._entries) + len(tensors) > MAX_TENSORS:
                 raise OptionError(f"with the earlier parts it passes the limit of {MAX_TENSORS:,} tensors")
-        self._entries |= {name: (path, entry) for name, entry in tensors.items() if not name.startswith(VISION)}
+        self._entries |= {name: (path, entry) for name, entry in tensors.items()}
         return keys
 
     def _open_parts(self, count: int) -> Keys:

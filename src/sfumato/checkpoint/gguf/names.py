@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 EMBEDDING = "token_embd.weight"
 ROPE_DIVISORS = "rope_freqs.weight"  # the one tensor that is a setting
-VISION = ("v.", "mm.")
 
 _NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]*)(?=\.)")
 

@@ -3,7 +3,7 @@
 from sfumato.checkpoint.hub.cache import cached
 from sfumato.checkpoint.hub.catalogue import REAL_MODEL, RELEASES, Release, release_named
 from sfumato.checkpoint.hub.client import Unreachable
-from sfumato.checkpoint.hub.download import Download, complete, fetch_files, look_up
+from sfumato.checkpoint.hub.download import Download, complete, fetch_files, look_up, remote_folder
 from sfumato.checkpoint.hub.names import Name
 from sfumato.checkpoint.hub.pulled import default_model, remember
 
@@ -21,4 +21,5 @@ __all__ = [
     "look_up",
     "release_named",
     "remember",
+    "remote_folder",
 ]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sfumato.checkpoint.hub.names import Name
 
 REAL_MODEL = "google/diffusiongemma-26B-A4B-it"
-_VISION_GB = 1.15  # downloaded with a folder, and never loaded
+VISION_GB = 1.15  # downloaded with a folder, and loaded at the first image
 
 
 class Release(NamedTuple):
@@ -19,7 +19,7 @@ class Release(NamedTuple):
         """Of the text weights; None if they are unquantised."""
         if self.short.startswith("bf16"):
             return None
-        return round((self.gigabytes - (0 if self.name.tag else _VISION_GB)) * 1e9)
+        return round((self.gigabytes - (0 if self.name.tag else VISION_GB)) * 1e9)
 
 
 def _folder(short: str, owner: str, suffix: str, gigabytes: float, trade_off: str) -> Release:

@@ -19,7 +19,7 @@ from sfumato.checkpoint.folder import TOKENIZER, read_tokenizer
 from sfumato.checkpoint.hub.cache import COMPANIONS, holding, lacking, note_absent
 from sfumato.checkpoint.hub.client import PAUSES, ask
 from sfumato.checkpoint.hub.layout import cache_root, storage
-from sfumato.checkpoint.hub.names import Name, gguf_files, parts, tags
+from sfumato.checkpoint.hub.names import Name, gguf_files, mmproj_files, parts, tags
 from sfumato.checkpoint.hub.preview import preview_folder, preview_gguf
 from sfumato.checkpoint.hub.transfer import RemoteFile
 from sfumato.checkpoint.schemes import MODELOPT_FILE
@@ -83,11 +83,17 @@ class Download:
         return self.path
 
 
-def look_up(name: Name, known: Architectures, drafter: bool = False) -> Download:
-    """Writes nothing to the cache."""
+def remote_folder(repository: str, known: Architectures) -> Checkpoint:
+    """Its tensors are fetched as they are read, and nothing goes into the cache."""
+    files = _list_files(repository)
+    return preview_folder(repository, [files[one] for one in ("config.json", INDEX) if one in files], files, known)[0]
+
+
+def look_up(name: Name, known: Architectures, drafter: bool = False, vision: bool = False) -> Download:
+    """Writes nothing to the cache. With `vision`, a GGUF file comes with its mmproj, if the repository has one."""
     files = _list_files(name.repository)
     if name.tag or (gguf_files(files) and not files.keys() & {SINGLE, INDEX}):
-        return _gguf(name, files, known, drafter)
+        return _gguf(name, files, known, drafter, vision)
     return _folder(name, files, known)
 
 
@@ -150,7 +156,7 @@ def _checked(digest: str | None) -> str:
     return digest
 
 
-def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures, drafter: bool) -> Download:
+def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures, drafter: bool, vision: bool) -> Download:
     if not (choices := tags(files)):
         raise CheckpointError(f"{name.repository} has no GGUF files; name it without :{name.tag}")
     if len(found := gguf_files(files, name.tag, drafter)) != 1:
@@ -160,7 +166,8 @@ def _gguf(name: Name, files: dict[str, RemoteFile], known: Architectures, drafte
         raise CheckpointError(f"{name} has no {absent[0]}")
     wanted = [files[one] for one in parts(found[0])]
     model, packed_bytes = preview_gguf(wanted, known)
-    return Download(name, wanted, wanted[0].link, model.config, _formats(model), packed_bytes)
+    tower = [files[one] for one in mmproj_files(files, found[0])[:1] if vision and model.architecture.may_see]
+    return Download(name, [*tower, *wanted], wanted[0].link, model.config, _formats(model), packed_bytes)
 
 
 def _folder(name: Name, files: dict[str, RemoteFile], known: Architectures) -> Download:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.+-]*))?", re.ASCII)
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"(^|/)(mtp|dflash)[-/]", re.IGNORECASE)
+_NO_NAME = re.compile(r"mmproj|(?<![a-z0-9])(model|b?f16|f32|i?q\d\w*)(?![a-z0-9])")
 _DRAFTER = re.compile(r"(?<![a-z])(mtp|dflash|assistant)(?![a-z])", re.IGNORECASE)
 
 
@@ -38,6 +39,17 @@ def gguf_files(files: Iterable[str], tag: str | None = None, drafter: bool = Fal
         return models
     ending = re.compile(rf"(^|[-.]){re.escape(tag.lower().removesuffix('.gguf'))}$")
     return sorted((file for file in models if ending.search(stem(file).lower())), key=len)[:1]
+
+
+def mmproj_files(files: Iterable[str], model: str) -> list[str]:
+    """Those that may be the vision tower of a GGUF file, the likeliest first. A folder may hold other models' too."""
+
+    def words(file: str) -> str:
+        return re.sub(r"[\W_]", "", _NO_NAME.sub("", stem(file).lower()))
+
+    found = [file for file in files if file.lower().endswith(".gguf") and "mmproj" in PurePosixPath(file).name.lower()]
+    own = [file for file in found if words(model).startswith(words(file))]
+    return sorted(own, key=lambda file: (stem(model) not in file, -len(words(file)), "f16" not in file.lower(), file))
 
 
 def is_drafter(file: str) -> bool:

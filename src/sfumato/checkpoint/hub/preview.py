@@ -1,9 +1,12 @@
 """Open a model where it lies on the Hub, with the readers that will load it. What they refuse is never downloaded."""
 
 import io
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import torch
 
 from sfumato.checkpoint.architecture import Architectures
 from sfumato.checkpoint.base import Checkpoint, check_tensors
@@ -81,19 +84,34 @@ def _shard_header(shard: RemoteFile, path: Path) -> list[tuple[Entry, int]]:
     """Each tensor with its bytes. The safetensors library reads only files on disk."""
     file = io.BufferedReader(_Ranges(shard), _SHARD_READ_AHEAD)
     length = header_length(file, shard.size)
-    header, listed = json_object(file.read(length)), []
+    header, listed, tensors = json_object(file.read(length)), [], _RemoteTensors(shard)
     header.pop("__metadata__", None)
     for name, about in header.items():
         match about:
             case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(start), int(end)]} if all(
                 type(size) is int and size >= 0 for size in shape
             ):
-                listed.append((check_entry(Entry(name, dtype, tuple(shape), path, None)), end - start))
+                listed.append((check_entry(Entry(name, dtype, tuple(shape), path, tensors)), end - start))
+                tensors.places[name] = listed[-1][0], 8 + length + start, 8 + length + end
             case _:
                 raise ValueError(f"the header's entry for {name!r:.100} is malformed")
     if (described := 8 + length + sum(size for _, size in listed)) != shard.size:
         raise ValueError(f"it has {shard.size:,} bytes, and its header describes {described:,}")
     return listed
+
+
+class _RemoteTensors:
+    """Fetches single tensors of a shard, where the rest of it is not wanted."""
+
+    def __init__(self, shard: RemoteFile) -> None:
+        self._shard, self.places = shard, dict[str, tuple[Entry, int, int]]()
+
+    def get_tensor(self, name: str) -> torch.Tensor:
+        entry, start, end = self.places[name]
+        if entry.dtype not in FLOATS or end - start != math.prod(entry.shape) * FLOATS[entry.dtype].itemsize:
+            raise ValueError(f"{name} is not a tensor of plain values")
+        content = bytearray().join(self._shard.stream(start, end))
+        return torch.frombuffer(content, dtype=FLOATS[entry.dtype]).view(entry.shape)
 
 
 class _Ranges(io.RawIOBase):

@@ -9,8 +9,8 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from sfumato.cli.json_files import read_questions
-from sfumato.cli.options import ModelOptions, with_option_groups
-from sfumato.cli.prompts import note_unread_input, read_prompt
+from sfumato.cli.options import Images, ImageTokens, ModelOptions, with_option_groups
+from sfumato.cli.prompts import note_unread_input, read_images, read_prompt
 from sfumato.cli.render.terminal import sanitize
 from sfumato.errors import OptionError
 
@@ -31,9 +31,11 @@ def decide(
         Path | None, typer.Option(metavar="PATH", help="A JSON file of yes-or-no, choice and score questions.")
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="For the noise in the answers. Default: 0.")] = None,
+    images: Images = None,
+    image_tokens: ImageTokens = None,
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,
 ) -> None:
-    """Answer questions about a text in one pass, with probabilities."""
+    """Answer questions about a text or an image in one pass, with probabilities."""
     asked, about = read_questions(questions) if questions else ({}, None)
     for question in dict.fromkeys(ask or ()):
         if not question.strip():
@@ -44,12 +46,12 @@ def decide(
     if not asked:
         raise OptionError("there is no question: give --ask or --questions")
     is_given = state is not None or about is not None
-    if about is None or state is not None or file is not None:
+    if (about is None and not images) or state is not None or file is not None:
         about = read_prompt(state, file, "state")
-    llm = model.load()
+    shown, llm = read_images(images or ()), model.load()
     if is_given and file is None:
         note_unread_input("state")
-    decisions = llm.decide(about, asked, seed)
+    decisions = llm.decide(about, asked, seed, images=shown, image_tokens=image_tokens)
     report = asdict(decisions) | {"backend": llm.backend, "fallbacks": llm.fallbacks}
     print(json.dumps(report) if as_json else _table(decisions.answers), flush=True)
 

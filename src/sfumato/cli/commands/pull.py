@@ -2,14 +2,18 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sfumato.cli.options import Device
+from sfumato.cli.options import BIG_MODEL, Device
+from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.terminal import complain, file_size, sanitize
+from sfumato.cli.signals import unwinding
 from sfumato.config import ModelConfig
-from sfumato.errors import OptionError
+from sfumato.errors import CheckpointError, OptionError
 
 if TYPE_CHECKING:
     import torch
@@ -34,10 +38,12 @@ def pull(
     default: Annotated[
         bool, typer.Option("--default", metavar="", help="Use it when no --model is given, as the first pull is.")
     ] = False,
+    vision: Annotated[bool, typer.Option("--vision/--no-vision", help="With a GGUF file, its vision tower.")] = True,
     device: Device = None,
 ) -> None:
     """Download the model, by default in the release that fits this machine."""
     from sfumato.checkpoint import hub
+    from sfumato.checkpoint.hub.catalogue import VISION_GB
     from sfumato.models import FAMILIES, DraftConfig, open_checkpoint
     from sfumato.ops import choose_device
 
@@ -50,7 +56,7 @@ def pull(
         raise OptionError(f"there is no release {release!r:.80}; give one of {shorts}, or owner/name")
     _say(f"{known.short}, {known.gigabytes:.1f} GB: {name}\nTrade-off: {known.trade_off}." if known else str(name))
     try:
-        download = hub.look_up(name, FAMILIES)
+        download = hub.look_up(name, FAMILIES, vision=vision)
     except hub.Unreachable as error:
         path = hub.cached(name)
         if path is None and not (dry_run and known):
@@ -59,9 +65,15 @@ def pull(
     else:
         _describe(download, where)
         download.check_disk()
+        if borrows := bool(vision and known and name.tag) and not any("mmproj" in one.name for one in download.files):
+            _say(
+                f"For images, the vision tower's {VISION_GB} GB come from {hub.REAL_MODEL}; --no-vision leaves it out."
+            )
         if dry_run or not (yes or not download.missing or _confirmed()):
             return _say("Nothing was downloaded.")
         path = download.fetch()
+        if borrows:
+            _borrow_tower(path)
     if path and not dry_run and isinstance(open_checkpoint(path).config, DraftConfig):
         _say(f"Ready: {path}\nIt is a drafter: give --drafter {name} with its model.")
     elif path and not dry_run:
@@ -73,6 +85,20 @@ def pull(
             gone = "" if usual.is_whole else ", whose files are gone"
             _say(f"The default is still {usual.name}{gone}.")
             _say(f"Give --model {name}, or run `sfumato pull {name} --default`.")
+
+
+def _borrow_tower(model: Path) -> None:
+    """DiffusionGemma's GGUF files come without one. Only its tensors are fetched, of the 51 GB around them."""
+    from sfumato.checkpoint import hub
+    from sfumato.models.vision import VISION_FILES, write_mmproj
+
+    if (path := model.with_name("mmproj-BF16.gguf")).exists():
+        return
+    try:
+        with unwinding(), closing(ProgressBar("the vision tower", BIG_MODEL)) as bar:
+            write_mmproj(hub.remote_folder(hub.REAL_MODEL, [VISION_FILES]), path, bar)
+    except CheckpointError as error:
+        complain(f"it will read text only until `sfumato pull` is run again: {error}")
 
 
 def best_release(device: "torch.device") -> "Release":

@@ -14,11 +14,12 @@ from sfumato.cli import options
 from sfumato.cli.model_files import files_at
 from sfumato.cli.output_files import check_not_input
 from sfumato.cli.render.progress import ProgressBar
-from sfumato.cli.render.terminal import file_size, sanitize
+from sfumato.cli.render.terminal import complain, file_size, sanitize
 from sfumato.cli.signals import unwinding
-from sfumato.errors import OptionError
+from sfumato.errors import CheckpointError, OptionError
 
 if TYPE_CHECKING:
+    from sfumato.checkpoint import Checkpoint
     from sfumato.checkpoint.gguf import Rounding
     from sfumato.config import ModelConfig
 
@@ -70,13 +71,32 @@ def quantize(
 
     with unwinding(), closing(bar):
         convert(checkpoint, path, formats, bar, report)
+        mmproj = _write_tower(checkpoint, path.with_name(f"mmproj-{path.name}"))
     size, worst = path.stat().st_size, max(done, key=lambda one: one.error)
     if as_json:
-        print(json.dumps({"path": str(path), "bytes": size, "tensors": [one._asdict() for one in done]}))
+        files = {"path": str(path), "bytes": size, "mmproj": mmproj and str(mmproj)}
+        print(json.dumps(files | {"tensors": [one._asdict() for one in done]}))
         return
     bits = 8 * sum(one.bytes for one in done) / sum(math.prod(one.shape) for one in done)
     print(sanitize(f"Wrote {path}: {file_size(size)}, {bits:.2f} bits a weight."))
+    if mmproj:
+        print(sanitize(f"Wrote {mmproj}: the vision tower, which has to stay beside it."))
     print(f"The largest error is {worst.error:.2%}, in {worst.name}." if worst.error else "No value changed.")
+
+
+def _write_tower(checkpoint: "Checkpoint", path: Path) -> Path | None:
+    from sfumato.loading.vision import VisionFile
+    from sfumato.models.vision import write_mmproj
+
+    if not checkpoint.architecture.may_see or (tower := VisionFile(checkpoint)).config is None:
+        return None
+    try:
+        if not (path.exists() and path.samefile(tower.path)):
+            write_mmproj(tower.checkpoint, path)
+    except CheckpointError as error:
+        complain(f"the new file will read text only: {error}")
+        return None
+    return path
 
 
 def _source_and_target(names: list[str], model: str | None, out: str | None) -> tuple[str, Path]:

@@ -12,8 +12,8 @@ import typer
 
 from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.json_files import read_tools
-from sfumato.cli.options import ModelOptions, ReplyOptions, System, form_option, with_option_groups
-from sfumato.cli.prompts import note_unread_input, read_prompt
+from sfumato.cli.options import Images, ModelOptions, ReplyOptions, System, form_option, with_option_groups
+from sfumato.cli.prompts import note_unread_input, read_images, read_prompt, stdin_is_terminal
 from sfumato.cli.render.show import show_reply
 from sfumato.cli.tasks import request_of
 from sfumato.cli.trace import Trace, as_data
@@ -70,15 +70,17 @@ def run(
     trace: Annotated[Path | None, typer.Option(metavar="PATH", help="Write every step to a JSON Lines file.")] = None,
     slow: Annotated[bool, typer.Option("--slow", metavar="", help="Replay the steps slowly enough to watch.")] = False,
     system: System = None,
+    images: Images = None,
 ) -> None:
     """Answer one prompt. On a terminal, a diffusion model's canvas is drawn as it is denoised."""
     if options.logprobs is not None and not (as_json or trace):
         raise OptionError("--logprobs needs --json or --trace, which is where they are reported")
     keywords = options.keywords()
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": read_prompt(prompt, file)})
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    text = "" if images and prompt is None and file is None and stdin_is_terminal() else read_prompt(prompt, file)
+    messages.append({"role": "user", "content": text} | ({"images": read_images(images)} if images else {}))
     with ExitStack() as stack:
-        inputs = chain((file, options.schema, options.tools), model.files())
+        inputs = chain((file, options.schema, options.tools), images or (), model.files())
         log = stack.enter_context(Trace(trace, inputs)) if trace else None
         llm = model.load()
         options.note_unused(llm)

@@ -26,6 +26,7 @@ class Footprint:
     table: int = 0  # what stays in host memory whatever the device; it is part of `rest`
     table_read: int = 0  # that as the file holds it, if it is held otherwise
     drafter: DraftConfig | None = None  # its weights are part of `rest` too
+    vision: int = 0  # what the first image adds, which is no part of `total`
 
     @property
     def total(self) -> int:

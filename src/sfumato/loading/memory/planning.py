@@ -48,6 +48,7 @@ class Plan:
     lacks_cpu_room: bool = False
     host_table: int = 0  # the per-layer embeddings, where the device has memory of its own
     packing: int = 0  # what the host needs while it packs those, before all else is read
+    vision: int = 0  # what the first image adds
 
     @property
     def host_layers(self) -> int:
@@ -75,6 +76,10 @@ class Plan:
     def fits(self) -> bool:
         return self.on_device <= self._device_free and self.on_host <= self.free.host
 
+    @property
+    def fits_images(self) -> bool:
+        return self.on_device + self.vision <= self._device_free
+
     def lines(self) -> list[str]:
         """The plan for a reader: the device's memory; then the host's and the cost of using it, where there is one."""
         of = f" of {_gib(self._device_free)} free" if self._device_free < math.inf else ""
@@ -83,6 +88,10 @@ class Plan:
             lines.append(f"{self.cost}; the host needs {_gib(self.on_host)} in all")
         elif self.host_table:
             lines.append(f"the per-layer embeddings stay in host memory: {_gib(self.host_table)}")
+        if self.vision:
+            otherwise = "once that is full" if self.free.card is None else "so the CPU would run the tower"
+            fit = "which fits" if self.fits_images else f"which does not fit beside this context, {otherwise}"
+            lines.append(f"the first image takes {_gib(self.vision)} more, {fit}")
         return lines
 
     @property
@@ -196,7 +205,9 @@ def _plan(
         footprint.table_read and footprint.table_read + footprint.table,
     )
     sizes = weights - table, cache, workspace, program, sum(away), reading
-    return Plan(config, device, free, context, host_experts, *sizes, host_table=table, packing=packing)
+    return Plan(
+        config, device, free, context, host_experts, *sizes, host_table=table, packing=packing, vision=footprint.vision
+    )
 
 
 def _with_cpu_copy(planned: Plan, footprint: Footprint, ops: Ops | None) -> Plan:

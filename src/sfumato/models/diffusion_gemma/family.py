@@ -20,6 +20,7 @@ _ROOT = "model.decoder"
 class DiffusionGemmaFamily(Family[DiffusionGemmaConfig]):
     config_type, stop_ids = DiffusionGemmaConfig, frozenset(STOP_IDS)
     model_type, gguf_architecture, gguf_names = "diffusion_gemma", gguf.ARCHITECTURE, gguf.NAMES
+    may_see = True
 
     config_from_json = staticmethod(folder.config_from_json)
     config_from_keys = staticmethod(gguf.config_from_keys)

@@ -1,6 +1,6 @@
 """The shape of a Gemma 4 stack."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sfumato.config import Activation, AttentionConfig, ModelConfig
 from sfumato.errors import OptionError
@@ -36,6 +36,8 @@ class Gemma4Config(ModelConfig):
     shared_layers: int = 0  # the last so many read an earlier layer's cache
     shared_mlp_width: int = 0  # in those, if it is not `mlp_width`
     per_layer_width: int = 0  # of the embedding that each layer has for each token
+    # Whether an image's tokens see each other, in the sliding layers. GGUF has no key for it, so it is not compared.
+    two_way_images: bool = field(default=True, compare=False)
     # How a file stores it:
     tied_head: bool = True
     head_may_be_tied: bool = False

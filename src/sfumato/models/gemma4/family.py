@@ -39,6 +39,7 @@ class Gemma4Family(Family[Gemma4Config]):
     architectures: tuple[str, ...] = ("Gemma4ForConditionalGeneration", "Gemma4UnifiedForConditionalGeneration")
     gguf_architecture: str | None = "gemma4"
     root, stop_ids = "model.language_model", frozenset(STOP_IDS)
+    may_see = True
 
     with_rope_divisors = staticmethod(gguf.with_rope_divisors)
     rope_divisors = staticmethod(gguf.rope_divisors)
@@ -95,7 +96,7 @@ class Gemma4Family(Family[Gemma4Config]):
         own = OwnKeys(keys, "gemma4")
         own.check_off({"attention.causal": (True,)})
         (config := Gemma4Config(**gguf.stack_from_keys(own, shapes))).check()
-        return config
+        return replace(config, two_way_images=not config.per_layer_width)
 
     def defaults_from_keys(self, keys: Json) -> SamplingParams:
         return sampling.from_keys(keys, _SAMPLING)

@@ -45,6 +45,7 @@ def stack_from_json(root: Json, text: Json, fixed: Json = FIXED) -> Json:
         "shared_layers": shared,
         "shared_mlp_width": 2 * fields["mlp_width"] if shared and flag(text, "use_double_wide_mlp") else 0,
         "per_layer_width": _per_layer_width(text, fields["vocab"]),
+        "two_way_images": text.get("use_bidirectional_attention") == "vision",
         "tied_head": flag(root, "tie_word_embeddings", flag(text, "tie_word_embeddings", True)),
         "soft_cap": None if cap is None else check_number("final_logit_softcapping", cap, 1e-3, 1e9),
         "eps": check_number("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0, 1),

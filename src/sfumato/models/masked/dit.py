@@ -12,7 +12,7 @@ from sfumato.checkpoint.settings import Json, check_heads, check_off, flag, sect
 from sfumato.config import AttentionConfig, Masking, ModelConfig, check_integer
 from sfumato.errors import OptionError
 from sfumato.models.family import Family, Slot
-from sfumato.models.layers import KVView, Layer, Model, Taps, parameter
+from sfumato.models.layers import KVView, Layer, Model, parameter
 from sfumato.ops import Ops
 from sfumato.params import SamplingParams
 from sfumato.quant import Role, Weight
@@ -62,9 +62,7 @@ class Dit(Model):
         self.noise_in, self.noise_out = _Affine(width, 2 * _FREQUENCIES), _Affine(width, width)
         self.modulation, self.head_bias = _Affine(2 * config.hidden, width), parameter(config.vocab)
 
-    def encode(
-        self, ids: Tensor, starts: Tensor, kv: Sequence[KVView], *looked_up: Tensor, taps: Taps | None = None
-    ) -> Tensor:
+    def encode(self, ids: Tensor, starts: Tensor, kv: Sequence[KVView], *looked_up: Tensor, **_: object) -> Tensor:
         """A timed model also takes each request's level of noise [B], and each row's request [R]."""
         ops, x, rope = self.ops, self.embed(ids), self._rope_tables(ids, starts)
         sigmas, owners = looked_up or (torch.zeros(1, device=ids.device), None)

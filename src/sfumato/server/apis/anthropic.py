@@ -20,6 +20,7 @@ from sfumato.server.routing import Route
 from sfumato.server.service import RequestHandle, admit, off_loop, service_of, timings
 from sfumato.server.wire import EventStream, Json, sse
 from sfumato.server.workers import Cost
+from sfumato.text.images import replaced
 
 router = APIRouter(route_class=Route)
 
@@ -54,12 +55,12 @@ async def count_tokens(body: CountBody, http: Request) -> Response:
 
     def count() -> int:
         reading = read(body)
-        if len(json.dumps(vars(reading.chat), ensure_ascii=False)) > MAX_COUNTED:
+        text = vars(reading.chat) | {"prompt": replaced(reading.chat.prompt, lambda _: "")}
+        if len(json.dumps(text, ensure_ascii=False)) > MAX_COUNTED:
             raise ApiError(413, f"at most {MAX_COUNTED:,} characters can be counted at once")
         return _count(service_of(http).processor, reading.chat)
 
-    has_schema = body.output_format or (body.output_config and body.output_config.format)
-    return Json({"input_tokens": await off_loop(http, count, Cost.SECONDS if has_schema else Cost.ONE_PASS)})
+    return Json({"input_tokens": await off_loop(http, count, Cost.SECONDS)})  # it may have a grammar or an image
 
 
 def _count(processor: InputProcessor, chat: Chat) -> int:

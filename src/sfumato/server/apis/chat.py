@@ -16,6 +16,7 @@ from sfumato.server.service import RequestHandle, off_loop
 from sfumato.server.wire import Encoded, EventStream, Json
 from sfumato.text.custom_tools import input_of
 from sfumato.text.history import read_history
+from sfumato.text.images import replaced
 from sfumato.text.messages import RESULT_ROLES
 
 router = APIRouter(route_class=Route)
@@ -27,7 +28,7 @@ async def chat(body: ChatBody, http: Request) -> Response:
     try:
         handles = await admit_each(http, [reading.request], body.n)
     except PromptError:
-        await off_loop(http, lambda: read_history(body.messages, set()))  # to count messages as the client does
+        await off_loop(http, lambda: _check_as_sent(body.messages))
         raise
     envelope = Envelope(handles, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
     choices = [_Choice(index, handle, body, reading, envelope) for index, handle in enumerate(handles)]
@@ -108,3 +109,8 @@ class _Choice:
 
 def _logprobs(rows: list[bytes] | None) -> dict[str, Any] | None:
     return None if rows is None else {"content": Encoded.of_list(rows), "refusal": None}
+
+
+def _check_as_sent(messages: list[dict[str, Any]]) -> None:
+    """So that an error counts messages as the client does."""
+    read_history(replaced(messages, lambda _: ""), set())

@@ -2,11 +2,13 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from sfumato.server.bodies import Part
 from sfumato.text.fields import expect, objects, optional
 from sfumato.text.history import NO_RESULT, NOT_TEXT, STRAY, UNANSWERED, as_text, left_out, result_text
+from sfumato.text.images import Located, is_image
 from sfumato.text.messages import TEXT_KEYS, text_only
 
 _TEXT_KEYS = TEXT_KEYS | dict.fromkeys(("reasoning_text", "summary_text"), "text")
@@ -27,12 +29,13 @@ class _Call:
     name: str
     arguments: object
     result: str | None = None
+    images: list[Located] = field(default_factory=list)
 
 
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[str | Located] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[_Call] = field(default_factory=list)
     answered: bool = False
@@ -50,29 +53,35 @@ class History:
     def say(self, role: str, text: str) -> None:
         """System messages stay where they are: moved to the top, each new one would spoil the whole cached prefix."""
         if text.strip():
-            self._turn("system" if role == "developer" else role).texts.append(text)
+            self._turn("system" if role == "developer" else role).parts.append(text)
 
     def think(self, text: str) -> None:
         if text.strip():
             self._turn("assistant").thoughts.append(text)
 
     def add(self, role: str, part: dict[str, Any], where: str) -> None:
-        self.say(role, self._readable(part, where) if role == "assistant" else text_of_part(part, where))
+        if role == "user" and is_image(part):
+            self._turn(role).parts.append(Located(part, where))
+        else:
+            self.say(role, self._readable(part, where) if role == "assistant" else text_of_part(part, where))
 
     def call(self, call_id: str, name: str, arguments: object) -> None:
         self._turn("assistant").calls.append(call := _Call(name, arguments))
         self._waiting[call_id].append(call)
 
     def result(self, call_id: str, content: object, where: str, opening: str = "") -> None:
+        images = list[Located]()
         if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-            text = opening + "\n".join(self._readable(*part) for part in parts(content, where))
+            images = [Located(*part) for part in parts(content, where) if is_image(part[0])]
+            text = opening + "\n".join(self._readable(*part) for part in parts(content, where) if not is_image(part[0]))
         else:
             text = opening + ("" if content is None else as_text(content))
         if waiting := self._waiting[call_id]:
-            waiting.popleft().result = text
+            call = waiting.popleft()
+            call.result, call.images = text, images
             self._turns[-1].answered = True
         else:
-            self.say("user", result_text("", text))
+            self.say("user", "\n".join([result_text("", text), *[left_out("image")] * len(images)]))
             self.notes.add(STRAY)
 
     def record(self, call_id: str, data: object) -> None:
@@ -92,11 +101,12 @@ class History:
             if any(call.result is None for call in turn.calls):
                 self.notes.add(UNANSWERED)
             # The chat format puts a message's text after its results, so text that came first needs its own message.
-            own: list[dict[str, Any]] = [{"content": "\n\n".join(turn.texts)}] if turn.texts or not turn.calls else []
+            own: list[dict[str, Any]] = [{"content": _content(turn.parts)}] if turn.parts or not turn.calls else []
             if turn.calls:
                 calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in turn.calls]
                 results = [
                     {"name": call.name, "response": NO_RESULT if call.result is None else call.result}
+                    | ({"images": call.images} if call.images else {})
                     for call in turn.calls
                 ]
                 own.append({"tool_calls": calls, "tool_responses": results})
@@ -128,6 +138,14 @@ class History:
         if not self._turns or self._turns[-1].role != role or self._turns[-1].answered:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def _content(said: list[str | Located]) -> str | list[Any]:
+    content = list[Any]()
+    for is_text, run in groupby(said, lambda part: isinstance(part, str)):
+        same = list(run)
+        content += [{"type": "text", "text": "\n\n".join(map(str, same))}] if is_text else same
+    return content if any(map(is_image, content)) else "".join(part["text"] for part in content)
 
 
 def parts(content: object, where: str) -> list[tuple[dict[str, Any], str]]:

@@ -65,7 +65,7 @@ def _card(service: Service) -> dict[str, Any]:
         "name": name,
         "description": _DESCRIPTION,
         "max_output_length": context,
-        "input_modalities": ["text"],
+        "input_modalities": ["text", *["image"] * service.processor.sees],
         "output_modalities": ["text"],
         "pricing": {"prompt": "0", "completion": "0"},
         "supported_endpoints": ["chat.completions", *_editing_endpoints(service)],

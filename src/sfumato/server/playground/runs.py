@@ -14,6 +14,7 @@ from sfumato.outputs import Commit, Event, Finished
 from sfumato.params import Mode, SamplingParams
 from sfumato.server.bodies import Body
 from sfumato.server.playground.watch import watched
+from sfumato.text.images import as_parts
 
 MAX_TOKENS = 8192  # the page keeps every step of a run
 MAX_TEXT = 1_000_000  # characters; the engine's own thread reads a text once for each hole
@@ -27,6 +28,7 @@ class Run(Body):
     text: Annotated[str, Field(max_length=MAX_TEXT)]  # a prompt, a text with holes, or 81 cells
     # The page sends the text that was typed, since JavaScript would round its numbers.
     answer_schema: Annotated[str, Field(max_length=MAX_TEXT)] | dict[str, Any] | None = Field(None, alias="schema")
+    images: list[str] = Field(default_factory=list)  # data URLs, for writing and for a schema
     pin: bool = False  # a Sudoku's clues
     think: bool = False  # for writing
     mode: Mode | None = None
@@ -48,7 +50,7 @@ def task_of(run: Run, processor: InputProcessor, crowded: Callable[[], bool]) ->
     if run.task == "fill":
         return watched(fill(processor, run.text, "<|hole|>", params, drafts=True), crowded)
     if run.task != "sudoku":
-        return reply(run.text, schema=run.answer_schema, think=run.think)
+        return reply(run.text, schema=run.answer_schema, think=run.think, images=as_parts(run.images, "images"))
 
     if not re.fullmatch("[0-9]{81}", run.text):
         raise PromptError("a Sudoku is 81 digits, with 0 for a blank")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sfumato.errors import ContextError, OptionError, PromptError
 from sfumato.params import Messages
 from sfumato.text.history import read_history, without_calls, without_oldest
+from sfumato.text.images import expanded
 from sfumato.text.messages import Turn, joined, read_tools, read_turns
 from sfumato.text.reply import ReplyParser
 from sfumato.text.syntax import ReplySyntax
@@ -40,6 +41,7 @@ class ChatFormat(ABC):
     pad: int | None = None
     can_think = False
     has_tools = False
+    image_markers: tuple[int, ...] = ()  # before an image, for each of its tokens, and after it
     default_system = ""  # for a conversation without a system message
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -62,17 +64,20 @@ class ChatFormat(ABC):
         tools: Messages | None = None,
         note: str = "",
         context: int | None = None,
+        images: Sequence[list[int]] = (),
     ) -> list[int]:
         """The ids of a conversation, ending where the model is to write next. `note` ends the system message.
 
-        Raises PromptError, naming the field, for anything malformed, for images and audio, and for data nested more
-        than 100 levels deep. Without a `context` they are the template's own; with one, `generation_prompt`'s.
+        Raises PromptError, naming the field, for anything malformed, for audio, and for data nested more than 100
+        levels deep. Without a `context` they are the template's own; with one, `generation_prompt`'s. `images` has the
+        ids for each sign that `text.images` has put in the messages.
         """
         if context is not None:
-            return self.generation_prompt(messages, think, tools, note, context).ids
+            return self.generation_prompt(messages, think, tools, note, context, images=images).ids
         declared, turns = read_tools(tools), read_turns(messages)
         self.check_support(think, bool(declared) or any(turn.calls or turn.results for turn in turns))
-        return self.tokenizer.encode_runs(_joined(self.render(self._with_note(turns, note), think, declared, False)))
+        runs = self.render(self._with_note(turns, note), think, declared, False)
+        return self.tokenizer.encode_runs(_joined(expanded(runs, images)))
 
     def generation_prompt(
         self,
@@ -83,6 +88,7 @@ class ChatFormat(ABC):
         context: int | None = None,
         continues: bool = False,
         most: int | None = None,
+        images: Sequence[list[int]] = (),
     ) -> Rendered:
         """A prompt to generate from. It departs from the template where that would lose or misplace something.
 
@@ -103,7 +109,8 @@ class ChatFormat(ABC):
 
         def ids_without(count: int) -> list[int]:
             kept = without_oldest(turns, count)
-            runs = _joined(self.render(kept if self.has_tools else without_calls(kept, notes), think, declared, True))
+            kept = kept if self.has_tools else without_calls(kept, notes)
+            runs = _joined(expanded(self.render(kept, think, declared, True), images))
             if context is not None:
                 self._check_length([*runs, *((begun.thought, *begun.texts) if begun else ())], context)
             ids = self.tokenizer.encode_runs(runs)

@@ -58,7 +58,7 @@ async function introduce() {
     const mini = model.id === "mini";
     label.textContent = `${model.id} · context ${number(model.context_length)}`;
     offerOnly(model.modes);
-    document.dispatchEvent(new CustomEvent("model", { detail: { mini } }));
+    document.dispatchEvent(new CustomEvent("model", { detail: { mini, sees: model.input_modalities.includes("image") } }));
     return mini;
   } catch (error) {
     label.textContent = error.message;

@@ -3,11 +3,13 @@
 import { CanvasView } from "./canvas.js";
 import { counted, element } from "./dom.js";
 import { SCHEMAS } from "./examples.js";
+import { Images } from "./images.js";
 import { Panel } from "./panel.js";
 import { Player } from "./player.js";
 
 const panel = new Panel("schema");
 const { prompt, schema } = panel.fields;
+const images = new Images(panel);
 const canvas = new CanvasView(panel.find(".canvas"), panel.inspector);
 const player = new Player(panel, draw);
 
@@ -49,6 +51,7 @@ panel.offer(SCHEMAS, (example) => {
   prompt.value = example.prompt;
   schema.value = example.schema;
 });
-panel.onRun((settings, signal) => {
-  return player.run({ task: "schema", text: prompt.value, schema: checked(schema.value.trim()), ...settings }, signal);
+panel.onRun(async (settings, signal) => {
+  const own = { text: prompt.value, schema: checked(schema.value.trim()), images: await images.urls() };
+  return player.run({ task: "schema", ...own, ...settings }, signal);
 });

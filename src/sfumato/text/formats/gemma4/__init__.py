@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from sfumato.errors import PromptError
 from sfumato.params import Messages
 from sfumato.text.calls import read_notation
 from sfumato.text.formats.base import ChatFormat, Run, Tools
@@ -10,12 +11,13 @@ from sfumato.text.formats.gemma4 import template
 from sfumato.text.formats.gemma4.markers import MARKER_OF_SIGN, MODEL_LABEL, SIGN, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import declaration
 from sfumato.text.formats.gemma4.template import Dialect
-from sfumato.text.messages import Turn, read_turns, text_only
+from sfumato.text.messages import Turn, read_turns
 from sfumato.text.syntax import ReplySyntax
 from sfumato.text.tokenizer import Tokenizer
 
 __all__ = ["Dialect", "Gemma4"]
 
+_IMAGE_MARKERS = ("<|image>", "<|image|>", "<image|>")
 _PLACEHOLDERS = {"<|image|>": "images", "<|audio|>": "audio", "<|video|>": "video"}
 
 
@@ -33,6 +35,9 @@ class Gemma4(ChatFormat):
             self.reply_opening = [ids[Marker.CHANNEL], *tokenizer.encode(THOUGHT_LABEL), ids[Marker.CHANNEL_END]]
         else:  # a fine-tune's settings often name only <eos>
             self.stop_ids = frozenset({ids[Marker.TURN_END], ids[Marker.RESULT]})
+        if all(marker in tokenizer for marker in _IMAGE_MARKERS):
+            tokenizer.reserve(_IMAGE_MARKERS)
+            self.image_markers = tuple(map(tokenizer.marker, _IMAGE_MARKERS))
         self.syntax = ReplySyntax(
             turn_start=ids[Marker.TURN],
             role_label=MODEL_LABEL,
@@ -68,7 +73,7 @@ class Gemma4(ChatFormat):
         """Another program's processor leaves these where it means to put features. As tokens they are noise."""
         for spelling, kind in _PLACEHOLDERS.items():
             if (token := self.tokenizer.find(spelling)) in ids:
-                raise text_only(f"the prompt holds token {token}, {spelling}", kind)
+                raise PromptError(f"the prompt holds token {token}, {spelling}, which stands for {kind} that it lacks")
 
     def _runs(self, text: str) -> Iterator[Run]:
         return (self._ids[MARKER_OF_SIGN[run]] if run in MARKER_OF_SIGN else run for run in SIGN.split(text) if run)

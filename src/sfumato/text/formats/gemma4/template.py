@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from sfumato.text.formats.gemma4.markers import MODEL_LABEL, THOUGHT_LABEL, Marker
 from sfumato.text.formats.gemma4.notation import literal
+from sfumato.text.images import trimmed
 from sfumato.text.messages import Turn, joined
 
 _OPEN_MODEL_TURN = Marker.TURN.sign + MODEL_LABEL
@@ -85,7 +86,7 @@ def _dialogue(turns: list[Turn], dialect: Dialect) -> Iterator[str]:
     last_question = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
     for index, turn in enumerate(turns):
         if turn.role != "assistant":
-            yield f"{Marker.TURN.sign}{turn.role}\n{''.join(text.strip() for text in turn.texts)}{_CLOSE_TURN}"
+            yield f"{Marker.TURN.sign}{turn.role}\n{''.join(map(trimmed, turn.texts))}{_CLOSE_TURN}"
             continue
         goes_on = index > 0 and turns[index - 1].role == "assistant"
         if not goes_on or (turns[index - 1].tool_messages and dialect is Dialect.DIFFUSION):
@@ -100,7 +101,7 @@ def _model_turn(turn: Turn, next_role: str | None) -> Iterator[str]:
         yield f"{Marker.CALL.sign}call:{call.name}{literal(call.arguments)}{Marker.CALL_END.sign}"
     for result in turn.results:
         fields = result.value if isinstance(result.value, dict) else {"value": result.value}
-        yield f"{Marker.RESULT.sign}response:{result.name}{literal(fields)}{Marker.RESULT_END.sign}"
+        yield f"{Marker.RESULT.sign}response:{result.name}{literal(fields)}{Marker.RESULT_END.sign}{result.images}"
     answer = "".join(text.strip() if turn.verbatim else _without_thoughts(text) for text in turn.texts)
     yield answer
 
