@@ -6,6 +6,7 @@ tokenizer_config.json, since the converter takes no other vocabulary.
 """
 
 import argparse
+import json
 import shutil
 import subprocess
 import sys
@@ -15,10 +16,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import gemmas
+import seeing
 import torch
 from llama import Llama, random_ids
 
 import sfumato
+from sfumato.checkpoint.folder import Folder
+from sfumato.checkpoint.gguf import GgufFile
+from sfumato.models.vision import VISION_FILES, write_mmproj
 
 VOCAB = 262_144
 STACKS = {
@@ -31,6 +36,23 @@ STACKS = {
 
 def distance(ours, theirs):
     return f"{((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median():.1e}"
+
+
+def towers(root, options):
+    """The converter's mmproj against ours, tensor for tensor."""
+    for kind in ("moe", "e2b", "unified"):
+        folder = seeing.saved(kind, root / f"seeing-{kind}")
+        settings = json.loads((folder / "config.json").read_text())
+        audio = {"audio_config": {"audio_embed_dim": 8}} if kind == "unified" else {}  # which the converter insists on
+        (folder / "config.json").write_text(json.dumps(settings | audio))
+        (folder / "preprocessor_config.json").write_text('{"image_mean": [0, 0, 0], "image_std": [1, 1, 1]}')
+        command = [sys.executable, options.source / "convert_hf_to_gguf.py", folder, "--mmproj", "--outtype", "f32"]
+        subprocess.run([*command, "--outfile", root / "mmproj-theirs.gguf"], check=True, capture_output=True)
+        write_mmproj(Folder(folder, [VISION_FILES]), root / "mmproj-ours.gguf")
+        ours, theirs = (GgufFile(root / f"mmproj-{whose}.gguf", [VISION_FILES]) for whose in ("ours", "theirs"))
+        same = (ours.config, ours.tensors) == (theirs.config, theirs.tensors)
+        same = same and all(torch.equal(ours.read(name), theirs.read(name)) for name in ours.tensors)
+        print(f"{kind}: our mmproj {'equals' if same else 'DIFFERS FROM'} the converter's")
 
 
 def main():
@@ -49,9 +71,9 @@ def main():
         subprocess.run(command, check=True, capture_output=True)
         return path
 
-    print("The median row's relative error, from llama.cpp's logits and from transformers'")
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        root = Path(scratch)
+        towers(root := Path(scratch), options)
+        print("The median row's relative error, from llama.cpp's logits and from transformers'")
         for name, settings in STACKS.items():
             gemmas.STACKS[name] = gemmas.STACKS[name] | settings
             exact = gemmas.gemma(name)(input_ids=torch.tensor([ids])).logits[0]
