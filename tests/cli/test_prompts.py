@@ -22,7 +22,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, ne
     [
         ("p", b"", " holds no text"),
         ("p", b"\xef\xbb\xbf \r\n", " holds no text"),
-        ("p.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", " is an image, and sfumato reads text only"),
+        ("p.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", " is an image, not text"),
         ("p.JPG", b"\xff\xd8\xff\xe0\0\x10JFIF", " is an image"),
         ("p", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", " holds binary data"),
         ("p", b"GGUF\x03\0\0\0", " holds binary data"),

@@ -53,7 +53,7 @@ def test_json_and_trace(invoke, tiny, expected, tmp_path):
     assert len(header["prompt_ids"]) == reply["usage"]["prompt_tokens"]
     drafts = [event for event in events if event["event"] == "draft"]
     assert len(drafts) == reply["steps"]
-    assert list(drafts[0]) == ["event", "canvas", "step", "input_ids", "token_ids", "entropy", "accepted", "text"]
+    assert " ".join(drafts[0]) == "event canvas step input_ids token_ids entropy accepted text masked"
     assert "".join(event["text"] for event in events if event["event"] == "commit") == reply["text"]
     assert last["event"] == "finished"
     assert last["reply"].items() <= reply.items()

@@ -32,7 +32,7 @@ def runner():
         for slot in filter(lambda slot: slot.role, slots(config)):
             blocks = torch.empty(*slot.shape[:-1], slot.shape[-1] // 32, 18, dtype=torch.uint8)
             model.set_weight(slot.name, Blocks("q4_0", blocks))
-    return SimpleNamespace(model=model, config=config, device=CPU, context=8192, drafter=None)
+    return SimpleNamespace(model=model, config=config, device=CPU, context=8192, drafter=None, images=None)
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ def test_a_text_of_many_contexts_is_refused_without_being_tokenised_whole(tiny, 
     assert llm.generate(" " * 1_000_000 + "Hi", **SHORT).usage.prompt_tokens < 50
 
 
-def test_an_image_is_refused_however_it_comes(tiny, tmp_path):
+def test_without_a_tower_an_image_is_refused_however_it_comes(tiny, tmp_path):
     folder, tokenizer = shutil.copytree(tiny, tmp_path / "model"), tiny_tokenizer()
     (folder / "tokenizer.json").write_text(tokenizer.to_str().replace("w500▁", "<|image|>"), encoding="utf-8")
     llm = fresh(folder)
@@ -119,5 +119,5 @@ def test_an_image_is_refused_however_it_comes(tiny, tmp_path):
     messages = [{"content": [part]} for part in (*parts, {"type": "image", "image": b"\x89PNG"})]
     messages.append({"content": "What is this?", "images": ["aGk="]})
     for prompt in ([2, 500, 9], *([{"role": "user", **message}] for message in messages)):
-        with pytest.raises(sfumato.PromptError, match="sfumato reads text only, not images"):
+        with pytest.raises(sfumato.PromptError, match=r"reads text only, not images|images that it lacks"):
             llm.generate(prompt)

@@ -126,10 +126,11 @@ def test_beside_a_quantised_model_it_is_packed_and_planned_for(tmp_path):
     dflash(4, [0, 2]).save_pretrained(tmp_path / "drafter")
     plans, folder = [], tiny_checkpoint(tmp_path / "model", gemma("dense"))
     for drafter in (None, tmp_path / "drafter"):
-        llm = load_with(Loader(folder, "cpu", quantize="q4_0", drafter=drafter), lambda _, plan: plans.append(plan))
-    runner = llm.engine.runner
+        loader = Loader(folder, "cpu", quantize="q4_0", drafter=drafter)
+        runner = load_with(loader, lambda _, plan: plans.append(plan)).engine.runner
     assert runner.drafter.model.layers[0].mlp_down.format == "q8_0"
-    assert plans[0].cache < plans[1].cache == sum(layer.nbytes for layer in runner.storage.layers)
+    for_images = plans[1].vision - loader.vision.size(loader.dtype)
+    assert plans[0].cache < plans[1].cache == -for_images + sum(layer.nbytes for layer in runner.storage.layers)
     assert 70_000 < plans[1].weights - plans[0].weights < 80_000  # 69,632 values at 8.5 bits, and the gains
 
 

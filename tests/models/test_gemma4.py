@@ -191,4 +191,5 @@ def test_the_table_is_planned_on_the_host_and_only_there(folders):
     table, runner = 4 * 512 * 5 * 64, load(folders["e2b"]).engine.runner
     assert (shared.weights - card.weights, card.host_table, shared.host_table) == (table, table, 0)
     assert shared.weights == sum(weight.nbytes for weight in runner.model.parameters())
-    assert shared.cache == sum(layer.nbytes for layer in runner.storage.layers)
+    for_images = shared.vision - given[1].vision
+    assert shared.cache + for_images == sum(layer.nbytes for layer in runner.storage.layers)

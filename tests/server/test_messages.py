@@ -153,7 +153,7 @@ def test_what_tools_return_reaches_the_model_or_is_said_to_be_left_out(serve):
     report = server.post(MESSAGES, messages=history, tools=[TOOLS[0], {"type": "web_search_1"}]).json()["sfumato"]
     assert report["ignored"] == ["tools.web_search_1"] and "left out" in report["notes"][0]
     for words in (
-        'response:weather{value:<|"|>[A part of type image was left out',
+        "[A part of type image was left out",
         "T (S)\nFound.\nYou can now call time.",
         'response:read{value:<|"|>Error: No such file',
         "<|turn>user\nA page.",
@@ -239,7 +239,7 @@ def test_a_stream_is_kept_alive_and_a_failure_in_it_reaches_the_sdk(claude):
 def test_what_cannot_be_done_is_refused_by_name(serve):
     server, begun = serve(), [*user(), {"role": "assistant", "content": "A"}]
     for body, words in [
-        ({"messages": user([PICTURE])}, "messages[0].content[0]: sfumato reads text only, not images"),
+        ({"messages": user([PICTURE])}, "messages[0].content[0]: this model reads text only, not images"),
         ({"messages": user(" ")}, "no text from the user"),
         ({"messages": user([use()])}, "does not belong"),
         ({"messages": begun, "output_format": {"type": "json_schema", "schema": SCHEMA}}, "cannot be continued"),

@@ -73,7 +73,7 @@ MESSAGES = {
     "tools": [{"name": NAME, "input_schema": {}}],
 }
 # By field: words of each refusal, which give its reason.
-MEDIA, STATE = "reads text only", "stores nothing"
+MEDIA, STATE = " reads text ", "stores nothing"
 REFUSED = {
     "chat": {
         "messages": [MEDIA, "type is 'file'"],

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from sfumato.errors import PromptError
 from sfumato.text.formats.gemma4 import Gemma4
+from sfumato.text.images import replaced, sign
 
 HI = {"role": "user", "content": "Hi"}
 
@@ -79,8 +80,8 @@ def test_no_field_can_add_a_control_token(small):
         ([{"role": "user", "text": "Hi"}], None, "messages[0].content must be a string"),
         ([{"role": "user", "content": b"Hi"}], None, "messages[0].content must be JSON data, not bytes"),
         ([{"role": "user", "content": "\ud801"}], None, "messages[0].content is not valid Unicode"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "content[0]: sfumato reads text only, not im"),
-        ([{"role": "user", "content": [{"type": "input_audio"}]}], None, "reads text only, not audio"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "content[0]: text only can be read here"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], None, "reads text and images, not audio"),
         ([{"role": "user", "content": [{"type": "file"}]}], None, "messages[0].content[0].type is 'file'"),
         ([{**calling({}), "role": "user"}], None, "messages[0].tool_calls belongs in an assistant message"),
         ([HI, {"role": "tool", "content": "x"}], None, "messages[1] is a tool result, but it does not follow"),
@@ -134,12 +135,11 @@ def test_junk_gives_a_prompt_or_a_prompt_error(small, field, junk, kind):
 
 def test_recorded_prompts(real, release):
     cases = {case["name"]: case for case in json.loads((release / "checkpoint/rendered_prompts.json").read_text())}
-    with pytest.raises(PromptError, match="not images"):
-        Gemma4(real).prompt_ids(cases.pop("image")["messages"])
-    assert len(cases) == 7
+    assert len(cases) == 8
     for case in cases.values():
-        options = case["kwargs"]
-        ids = Gemma4(real).prompt_ids(case["messages"], options.get("enable_thinking", False), options.get("tools"))
+        options, messages = case["kwargs"], replaced(case["messages"], lambda _: sign(0))
+        given = options.get("enable_thinking", False), options.get("tools")
+        ids = Gemma4(real).prompt_ids(messages, *given, images=[[real.marker("<|image|>")]])
         assert (ids, real.decode(ids)) == (case["ids"], case["text"])
 
 

@@ -8,6 +8,7 @@ from tiny import tiny_checkpoint
 
 from sfumato.text import chat_format_for
 from sfumato.text.formats.gemma4 import Dialect
+from sfumato.text.images import replaced, sign
 
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 
@@ -15,12 +16,14 @@ EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 @pytest.mark.parametrize("dialect", [Dialect.SMALL, Dialect.LARGE])
 def test_id_for_id_with_the_released_templates(release, real, dialect):
     cases = json.loads((release / "gemma4" / "rendered_prompts.json").read_text())
-    chat_format, cases = chat_format_for(real, None, dialect), [one for one in cases if "image" not in one["name"]]
-    assert len(cases) == 9
+    chat_format, images = chat_format_for(real, None, dialect), [[real.marker("<|image|>")]]
+    assert len(cases) == 11
     for case in cases:
-        given = case["messages"], case["kwargs"].get("enable_thinking", False), case["kwargs"].get("tools")
+        options, messages = case["kwargs"], replaced(case["messages"], lambda _: sign(0))
+        given = messages, options.get("enable_thinking", False), options.get("tools")
         for context in (None, 4096):
-            assert chat_format.prompt_ids(*given, context=context) == case[dialect.name.lower()]["ids"], case["name"]
+            ids = chat_format.prompt_ids(*given, context=context, images=images)
+            assert ids == case[dialect.name.lower()]["ids"], case["name"]
 
 
 @pytest.mark.parametrize(

@@ -60,11 +60,10 @@ class ModelRunner:
         sizes = pool_sizes(self.config, context, self.chunk, slots)
         layout, extra = (model.ops.cache_dtype, model.ops.heads_first), drafter.config.cached_layers if drafter else ()
         # An image is one pass, which may be longer than a chunk. Its extra pages stay untouched until one comes.
-        self.sizes_with_images = (
-            pool_sizes(self.config, context, max(self.chunk, max(BUDGETS)), slots) if tower else sizes
-        )
-        self.storage = KVStorage(self.config, context, self.sizes_with_images, self.device, *layout, extra)
         self.images = ImageEncoder(tower, model.ops)
+        longest = max(self.chunk, *BUDGETS) if self.images.is_available else self.chunk
+        self.sizes_with_images = pool_sizes(self.config, context, longest, slots)
+        self.storage = KVStorage(self.config, context, self.sizes_with_images, self.device, *layout, extra)
         self.drafter = DraftRunner(drafter, self.storage) if drafter else None
         self._tapped = self.drafter if drafter and drafter.config.taps else None  # it is part of every causal pass
         self.cache = CacheManager(self.config, sizes, self.storage)

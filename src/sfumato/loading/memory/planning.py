@@ -11,6 +11,7 @@ import torch
 from sfumato.cache import cache_bytes
 from sfumato.config import ModelConfig, check_integer
 from sfumato.errors import OptionError
+from sfumato.images import BUDGETS
 from sfumato.loading.memory.footprint import Footprint
 from sfumato.loading.memory.free import FreeMemory, free_memory
 from sfumato.loading.memory.workspace import program_bytes, workspace_bytes
@@ -205,9 +206,9 @@ def _plan(
         footprint.table_read and footprint.table_read + footprint.table,
     )
     sizes = weights - table, cache, workspace, program, sum(away), reading
-    return Plan(
-        config, device, free, context, host_experts, *sizes, host_table=table, packing=packing, vision=footprint.vision
-    )
+    with_images = cache_bytes(config, context, max(chunk_for(device), *BUDGETS), cache_dtype, slots, draft_layers)
+    vision = footprint.vision and footprint.vision + with_images - cache
+    return Plan(config, device, free, context, host_experts, *sizes, host_table=table, packing=packing, vision=vision)
 
 
 def _with_cpu_copy(planned: Plan, footprint: Footprint, ops: Ops | None) -> Plan:
