@@ -130,3 +130,17 @@ import sfumato
 print(sfumato.load({str(tiny)!r}, device="cpu").generate("Hi", max_tokens=3, seed=0, steps=1).usage.completion_tokens)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "3\n"
+
+
+def test_system():
+    from denoiser import scripted_llm
+
+    prompts, asked = [], [{"role": "user", "content": "Hi"}]
+    llm = scripted_llm(lambda prompt: prompts.append(prompt) or "A")
+    wanted = llm.generate([{"role": "system", "content": "Be <turn|> brief."}, *asked]).usage.prompt_tokens
+    replies = llm.generate_batch(["Hi", asked], system="Be <turn|> brief.")
+    assert [reply.usage.prompt_tokens for reply in replies] == [wanted] * 2 and len(set(prompts)) == 1
+    with pytest.raises(sfumato.PromptError, match=r"messages\[0\]"):
+        llm.generate([{"role": "x", "content": "Hi"}], system="S")
+    with pytest.raises(sfumato.OptionError, match="system is part of the chat format"):
+        llm.generate([2, 5], system="S")

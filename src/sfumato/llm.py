@@ -23,8 +23,8 @@ from sfumato.engine import Engine, EngineLoop, InputProcessor, Prompt
 from sfumato.errors import CheckpointError, FallbackWarning, OptionError, PromptError, SfumatoError
 from sfumato.loading.find import tokenizer_of
 from sfumato.loading.loader import Loader
-from sfumato.loading.memory import Plan
-from sfumato.models import adapt, family_of, load_model
+from sfumato.loading.memory import Footprint, Plan
+from sfumato.models import adapt, adapted, family_of, load_model
 from sfumato.outputs import Event, Finished, Reply
 from sfumato.params import (
     OPTIONS,
@@ -78,9 +78,16 @@ def load_with(
     model = load_model(checkpoint, ops, loader.recipe, plan.expert_cache(ops), progress)
     if loader.adapter:
         adapt(model, loader.adapter)
-    drafter = loader.drafter.load(model, loader.footprint(checkpoint)) if loader.drafter else None
+    footprint = loader.footprint(checkpoint)
+    drafter = loader.drafter.load(model, footprint) if loader.drafter else None
     runner = ModelRunner(model, plan.context, slots=loader.slots, drafter=drafter, tower=loader.vision)
-    return LLM(runner, chat_format, checkpoint.defaults, checkpoint.stop_ids, loader.looks_up)
+    settings = chat_format, checkpoint.defaults, checkpoint.stop_ids, loader.looks_up
+    llm = LLM(runner, *settings)
+    llm.footprint = footprint
+    for name, adapter in loader.loras.items():
+        llm.loras[name] = InputProcessor(runner.with_model(adapted(model, adapter)), *settings)
+        llm.loras[name].share_structure(llm.processor)
+    return llm
 
 
 def _chat_format_of(checkpoint: Checkpoint) -> text.ChatFormat | None:
@@ -112,6 +119,8 @@ class LLM:
         self.processor = InputProcessor(runner, chat_format, defaults, stop_ids, lookup)
         self.engine = Engine(runner, self.processor.stop_ids)
         self.loop = EngineLoop(self.engine)
+        self.footprint = Footprint((), 0, 0, {})  # what its weights take
+        self.loras: dict[str, InputProcessor] = {}  # the server's named adapters
 
     @property
     def backend(self) -> str:

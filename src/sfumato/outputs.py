@@ -1,6 +1,7 @@
 """What a generation tells its listener. The terminal, traces and the Python API all read this one stream."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -95,3 +96,19 @@ class Finished:
 
 
 Event = Draft | Commit | Finished
+
+
+def as_data(record: Any, detokenize: Callable[[list[int]], str]) -> dict[str, Any]:
+    """An event or a reply for JSON. `asdict` copies each number, which is too slow for a draft."""
+
+    def token(token_id: int, logprob: float) -> dict[str, Any]:
+        return {"token_id": token_id, "token": detokenize([token_id]), "logprob": logprob}
+
+    data = {name: as_data(one, detokenize) if is_dataclass(one) else one for name, one in vars(record).items()}
+    if data.get("tool_calls"):
+        data["tool_calls"] = [vars(call) for call in record.tool_calls]
+    if data.get("logprobs"):
+        data["logprobs"] = [
+            token(one.token_id, one.logprob) | {"top": [token(*other) for other in one.top]} for one in record.logprobs
+        ]
+    return data

@@ -128,6 +128,9 @@ class SamplingParams:
     )
     block_cache: BlockCache | None = _choice("masks", "Fast-dLLM's approximate cache: {}.", BlockCache)
 
+    system: str | None = _option(
+        "answer", "A system message, put before the prompt.", _such("a string", lambda value: isinstance(value, str))
+    )
     think: bool | None = _option("answer", "Let the model think before it answers.", check_flag)
     think_budget: int | None = _option("answer", "End a thought after N tokens.", _integer(0))
     allow_empty: bool | None = _option("answer", "Let the answer be empty.", check_flag)
@@ -231,6 +234,7 @@ class _Tuning(TypedDict, total=False):
 class KeywordOnly(_Tuning, total=False):
     """Those that `generate` does not also take by position."""
 
+    system: str | None
     think_budget: int | None
     allow_empty: bool | None
     pins: Mapping[int, int | str] | None

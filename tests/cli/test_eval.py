@@ -226,3 +226,15 @@ def test_a_task_that_fails_keeps_the_results_before_it(script, invoke):
 def test_mini_with_the_model_options_of_run(results):
     scores = results("other", "infill", "--cases", 1, "--model", "mini", "--quantize", "q8_0", "--steps", 3)
     assert [score["task"] for score in scores] == ["other", "infill"] and scores[0]["accuracy"] == 1
+
+
+def test_failed_cases_are_shown_and_columns_are_mapped(invoke, script, tmp_path):
+    script("[red]no\x1b")
+    (file := tmp_path / "a.csv").write_text("mail,team\nHelp,sales\n" + "Hi,x\n" * 3)
+    flags = ["eval", "--data", file, "--template", "Route: {mail}", "--response-column", "team"]
+    err = invoke(*flags).err
+    assert "4 of 4 failed; the first 3" in err and ["line", "2", "sales", "[red]no␛"] in map(
+        str.split, err.splitlines()
+    )
+    first = json.loads(invoke(*flags, "--json").out)["results"][0]["failures"][0]
+    assert first == {"case": 0, "source": f"{file}, line 2", "expected": "sales", "got": "[red]no\x1b"}

@@ -61,7 +61,7 @@ def test_mistakes_are_found_before_the_model_loads(refusal):
 
 
 def test_the_model_is_loaded_with_the_options_that_run_takes(monkeypatch):
-    def load(options, slots):
+    def load(options, slots, loras):
         raise OptionError(options, slots)
 
     monkeypatch.setattr(ModelOptions, "load", load)

@@ -29,7 +29,8 @@ class BlockTable:
     evicted: int = 0  # ... where the first this many have been taken back
     scheduled: bool = False  # it is about to run, so its window must stay
     cached: bool = False  # no request owns it: it is kept in case another begins the same way
-    salt: str | None = None  # only tables of one salt share pages
+    salt: str | None = None  # only tables of one salt share pages, ...
+    writer: object = None  # ... and of one runner, since an adapter changes keys and values
     prompt: int = 0  # the length of its prompt, once that is encoded
     scratch: object = None  # the pass whose keys and values lie past `ids`, for as long as they stay there
 
@@ -112,7 +113,7 @@ class CacheManager:
         self.rewind(target, 0)
         kept = pages_for(length := self.cacheable(length))
         target.ids, target.full, target.sliding = source.ids[:length], source.full[:kept], source.sliding[:kept]
-        target.evicted, target.salt = source.evicted, source.salt
+        target.evicted, target.salt, target.writer = source.evicted, source.salt, source.writer
         self.full.share(target.full)
         self.sliding.share(target.sliding[target.evicted :])
 

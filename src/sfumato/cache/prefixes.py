@@ -18,7 +18,7 @@ def match(cache: CacheManager, table: BlockTable, ids: list[int], length: int, t
 
     Returns the longest match with or without that window.
     """
-    others = (other for other in reversed(cache.tables) if other.salt == table.salt)
+    others = (other for other in reversed(cache.tables) if _may_share(other, table))
     matches = [(shared_length(table.ids, ids, 0, length), table)]
     matches += [(_boundary(other, shared_length(other.ids, ids, 0, length), turn_ends), other) for other in others]
     matches = [(outside_images(ids, shared), other) for shared, other in matches]
@@ -61,6 +61,10 @@ def shared_length(one: list[int], other: list[int], start: int, end: int) -> int
     return next((at for at in range(start, end) if one[at] != other[at]), end)
 
 
+def _may_share(one: BlockTable, other: BlockTable) -> bool:
+    return one.salt == other.salt and one.writer is other.writer
+
+
 def _boundary(source: BlockTable, shared: int, turn_ends: frozenset[int]) -> int:
     """The last point up to `shared` at which a hit may end. The one who asks must have no say in where those are."""
     if source.cached and shared == len(source.ids):
@@ -76,7 +80,7 @@ def _keep(cache: CacheManager, table: BlockTable, within: int) -> None:
     for rank, other in enumerate(cached):
         length = len(other.ids)
         covered = 0 <= len(table.ids) - length <= within and cache.holds_window(table, length)
-        same = covered and other.salt == table.salt and other.ids == table.ids[:length]
+        same = covered and _may_share(other, table) and other.ids == table.ids[:length]
         if same or len(cached) - rank >= MAX_CACHED:
             cache.close(other)
     table.cached, table.scheduled = True, False

@@ -13,6 +13,7 @@ import typer
 
 import sfumato
 from sfumato.cli.commands.analyze import analyze
+from sfumato.cli.commands.batch import batch
 from sfumato.cli.commands.bench import bench
 from sfumato.cli.commands.chat import chat
 from sfumato.cli.commands.compare import compare
@@ -23,6 +24,7 @@ from sfumato.cli.commands.edit import edit
 from sfumato.cli.commands.eval import evaluate
 from sfumato.cli.commands.export import export
 from sfumato.cli.commands.fill import fill
+from sfumato.cli.commands.models import models
 from sfumato.cli.commands.pull import pull
 from sfumato.cli.commands.quantize import quantize
 from sfumato.cli.commands.run import run
@@ -36,9 +38,10 @@ from sfumato.errors import SfumatoError
 # Older versions of typer take this class from click and newer ones keep it private, but in both it is this base.
 _UsageError: Any = typer.BadParameter.__base__
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(run)
 app.command()(chat)
+app.command()(batch)
 app.command()(fill)
 app.command()(edit)
 app.command()(decide)
@@ -46,6 +49,7 @@ app.command()(serve)
 app.command()(train)
 app.command()(export)
 app.command()(pull)
+app.add_typer(models, name="models")
 app.command()(quantize)
 app.command()(convert)
 app.command()(doctor)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sfumato.cli.columns import ExampleColumns
 from sfumato.cli.json_files import read_schema
 from sfumato.data.files import name_of, read_lines
 from sfumato.errors import OptionError
@@ -25,7 +26,7 @@ _option = partial(typer.Option, rich_help_panel="What to score")
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(ExampleColumns):
     data: Annotated[Path | None, _option(metavar="PATH", help="Your own rows, as JSON Lines or CSV.")] = None
     schema: Annotated[Path | None, _option(metavar="PATH", help="With --data: a JSON Schema for replies.")] = None
     system: Annotated[str | None, _option(metavar="TEXT", help="With --data: a system message.")] = None
@@ -40,9 +41,10 @@ class Selection:
     ] = None
 
     def __post_init__(self) -> None:
-        for name, needed in (("schema", "data"), ("system", "data"), ("shots", "harness")):
+        of_data = ("schema", "system", *(field.name for field in fields(ExampleColumns)))
+        for name, needed in (dict.fromkeys(of_data, "data") | {"shots": "harness"}).items():
             if getattr(self, name) is not None and not getattr(self, needed):
-                raise OptionError(f"--{name} needs --{needed}")
+                raise OptionError(f"--{name.replace('_', '-')} needs --{needed}")
 
     def tasks(self, patterns: list[str]) -> "list[Task]":
         """The tasks that `patterns` name, and all those of a file of which they name none."""
@@ -84,7 +86,7 @@ class Selection:
         if self.puzzles:
             files.append(puzzle_tasks(read_puzzles(name_of(self.puzzles), read_lines(self.puzzles), self.cases)))
         if self.data:
-            files.append(data_tasks(self.data, self._schema(), self.system, self.cases))
+            files.append(data_tasks(self.data, self._schema(), self.system, self.cases, columns=self.read()))
         return files
 
     def _schema(self) -> dict[str, Any] | None:

@@ -18,6 +18,18 @@ def is_fallback(model: str | None) -> bool:
     return model is None and hub.default_model() is None
 
 
+def served_name(model: str | None) -> str:
+    """The model's id. Of a local one, clients see only the last part of its path."""
+    from sfumato.checkpoint import hub
+
+    path = Path(os.path.expanduser(model)) if model else hub.default_model()
+    if path is None or model == "mini" or not path.exists():
+        return model or "mini"
+    parts = Path(os.path.abspath(path)).parts
+    stored = (part.removeprefix("models--").replace("--", "/", 1) for part in parts if part.startswith("models--"))
+    return next(stored, parts[-1].removesuffix(".gguf"))
+
+
 def model_files(model: str | None, adapter: str | None, drafter: str | None) -> Iterator[Path]:
     """Those that are on this machine. Nothing is downloaded, and a bad name is left for the loader to report."""
     from sfumato.checkpoint import MINI, hub

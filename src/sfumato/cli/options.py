@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 
 import typer
 
+from sfumato.cli.completion import model_names
 from sfumato.cli.json_files import read_schema
 from sfumato.cli.model_files import model_files
 from sfumato.cli.render.progress import ProgressBar
@@ -35,9 +36,8 @@ _PANELS = {
 }
 Group = TypeVar("Group")
 
-Model = Annotated[
-    str | None, _model(metavar="NAME", help="A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or mini.")
-]
+_MODEL_HELP = "A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or mini."
+Model = Annotated[str | None, _model(metavar="NAME", help=_MODEL_HELP, autocompletion=model_names)]
 Device = Annotated[str | None, _model(metavar="NAME", help="cpu, cuda, cuda:N or mps. Default: a CUDA card, if any.")]
 Dtype = Annotated[str | None, _model(metavar="NAME", help="The number type, such as float32 or bfloat16.")]
 Backend = Annotated[str | None, _model(metavar="NAME", help="reference, cpu or triton. Default: the fastest.")]
@@ -75,13 +75,13 @@ class ModelOptions:
         """Those that loading reads, which no output may overwrite."""
         return model_files(self.model, self.adapter, self.drafter)
 
-    def load(self, slots: int = 1) -> "LLM":
+    def load(self, slots: int = 1, loras: dict[str, str] | None = None) -> "LLM":
         """The cache gets room for `slots` long requests at once."""
         from sfumato.llm import load_with
         from sfumato.loading.loader import Loader
 
         with closing(ProgressBar("loading", BIG_MODEL)) as bar:
-            return load_with(Loader(**dataclasses.asdict(self), slots=slots), _announce, bar)
+            return load_with(Loader(**dataclasses.asdict(self), slots=slots, loras=loras), _announce, bar)
 
 
 def _announce(checkpoint: "Checkpoint", plan: "Plan") -> None:

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import sfumato
 from sfumato.cli.output_files import Output
+from sfumato.outputs import as_data
 
 if TYPE_CHECKING:
     from sfumato.decoding import Request
@@ -15,22 +15,6 @@ if TYPE_CHECKING:
     from sfumato.outputs import Event
 
 VERSION = 1
-
-
-def as_data(record: Any, llm: "LLM") -> dict[str, Any]:
-    """An event or a reply for JSON. `asdict` copies each number, which is too slow for a draft."""
-
-    def token(token_id: int, logprob: float) -> dict[str, Any]:
-        return {"token_id": token_id, "token": llm.detokenize([token_id]), "logprob": logprob}
-
-    data = {name: as_data(one, llm) if is_dataclass(one) else one for name, one in vars(record).items()}
-    if data.get("tool_calls"):
-        data["tool_calls"] = [vars(call) for call in record.tool_calls]
-    if data.get("logprobs"):
-        data["logprobs"] = [
-            token(one.token_id, one.logprob) | {"top": [token(*other) for other in one.top]} for one in record.logprobs
-        ]
-    return data
 
 
 class Trace:
@@ -54,7 +38,7 @@ class Trace:
         self._write({**header, "backend": llm.backend, "prompt_ids": request.prompt, "mode": request.params.mode})
 
     def add(self, event: "Event") -> None:
-        record = {"event": type(event).__name__.lower(), **as_data(event, self._llm)}
+        record = {"event": type(event).__name__.lower(), **as_data(event, self._llm.detokenize)}
         if record["event"] == "commit":  # so that a reader can label positions without the tokenizer
             record["tokens"] = [self._llm.detokenize([token]) for token in record["token_ids"]]
         self._write(record)

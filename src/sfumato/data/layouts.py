@@ -15,10 +15,9 @@ _PASSAGES = ("text", "passage", "article", "document", "sentence")
 _PREFERRED = ("chosen", "preferred_output", "chosen_response", "chosen_messages")
 _LABELS = ("label_text", "label")
 _OTHER_PROMPTS, _OTHER_RESPONSES = ("problem", "inputs"), ("solution", "targets", "summary", "highlights")
-HEADERS = {
-    *(*CHATS, *PROMPTS, *RESPONSES, *_PASSAGES, *_PREFERRED, *_LABELS, *_OTHER_PROMPTS, *_OTHER_RESPONSES),
-    *("chat", "system"),
-}
+ASKING = (*CHATS, *PROMPTS, *_PASSAGES, *_OTHER_PROMPTS, "chat", "context", "history")  # all that may join a prompt
+ANSWERING = (*RESPONSES, *_PREFERRED, *_LABELS, *_OTHER_RESPONSES, "answers", "kto_tag")
+HEADERS = {*ASKING, *ANSWERING, "system"} - {"context", "history", "answers", "kto_tag"}
 
 
 def first(fields: Json, names: Iterable[str]) -> str | None:
@@ -44,6 +43,14 @@ def standard(fields: Json, blank: Collection[str]) -> Json | None:
             _response(fields, prompt)
         _passage(fields, prompt)
     return fields
+
+
+def prompt_only(fields: Json, blank: Collection[str]) -> Json:
+    """For rows that are to be answered. No label leaves one out, and a text by itself is a prompt."""
+    fields = {name: value for name, value in fields.items() if name not in ANSWERING}
+    if not first(fields, (*CHATS, *PROMPTS, "chat")) and {*PROMPTS}.isdisjoint(blank):
+        _rename(fields, (*_OTHER_PROMPTS, *_PASSAGES), "prompt")
+    return standard(fields, blank) or {}
 
 
 def history(fields: Json) -> list[Json]:

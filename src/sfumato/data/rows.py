@@ -1,17 +1,17 @@
 """Reads users' examples, for training and for scoring: conversations, prompts with responses, or plain text."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sfumato.data import dialogue, layouts
+from sfumato.data.columns import STANDARD, Columns
 from sfumato.data.embedded import as_text, maybe_parsed, parsed
 from sfumato.data.files import name_of
 from sfumato.data.layouts import CHATS, PROMPTS, RESPONSES, first
-from sfumato.data.records import records
+from sfumato.data.records import column_name, records
 from sfumato.data.tool_use import Json
 from sfumato.errors import DataError, PromptError
 from sfumato.text.fields import expect, plain
@@ -63,16 +63,20 @@ class Rows:
         return notes
 
 
-def read_rows(path: Path, literal: bool = False) -> Rows:
+def read_rows(path: Path, literal: bool = False, columns: Columns = STANDARD) -> Rows:
     """Raises DataError, naming the line, for the first bad row. With `literal`, no layout is rewritten."""
     rows, undesirable = [], 0
-    for where, record in records(path, layouts.HEADERS, unique_keys=not literal):
+    for where, record in records(path, columns.headers, unique_keys=not literal):
+        if isinstance(record, DataError):
+            raise record
         try:
-            fields, blank = _named(plain(expect(record, dict, "the row"), "row"))
+            fields, blank = named(record)
+            fields, aside = columns.mapped(fields, blank)
             if (standard := _literal(fields) if literal else layouts.standard(fields, blank)) is None:
                 undesirable += 1
             else:
-                rows.append(_row(where, standard, literal))
+                row = row_of(where, standard, literal)
+                rows.append(replace(row, fields=row.fields | aside))
         except PromptError as error:
             raise DataError(f"{where}: {error}") from None
     if not rows:
@@ -81,11 +85,11 @@ def read_rows(path: Path, literal: bool = False) -> Rows:
     return Rows(name_of(path), rows, undesirable)
 
 
-def _named(record: Json) -> tuple[Json, list[str]]:
+def named(record: object) -> tuple[Json, list[str]]:
     """The columns that hold something, and the names of the rest."""
     fields, blank = Json(), []
-    for key, value in record.items():
-        if (name := re.sub(r"\s+", "_", key.strip().lower())) in fields:
+    for key, value in plain(expect(record, dict, "the row"), "row").items():
+        if (name := column_name(key)) in fields:
             raise PromptError(f"there are two columns named {name!r:.40}")
         if value is None or (isinstance(value, str) and not value.strip()):
             blank.append(name)
@@ -101,7 +105,7 @@ def _literal(fields: Json) -> Json:
     return fields | {name: [one if "role" in one else {key: one[key] for key in ("from", "value")} for one in turns]}
 
 
-def _row(where: str, fields: Json, literal: bool) -> Row:
+def row_of(where: str, fields: Json, literal: bool = False) -> Row:
     """Each column that is read is taken out of `fields`, so that none can be dropped unseen."""
     if not first(fields, (*CHATS, *PROMPTS)):
         if "text" in fields and not first(fields, RESPONSES):

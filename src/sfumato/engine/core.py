@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sfumato.cache import BlockTable, prefixes
-from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Pass, Prefill, Prefilled, Propose, Task, Unmask
+from sfumato.cache import prefixes
+from sfumato.decoding.passes import Denoise, Forward, MatchPrefix, Prefill, Prefilled, Propose, Task, Unmask
 from sfumato.engine.scheduler import Scheduler
 from sfumato.engine.sequence import Sequence
 from sfumato.errors import NumericalError
@@ -37,10 +37,14 @@ class Engine:
         return list(self.scheduler.sequences)
 
     def add(
-        self, task: Task[Any, None], max_unread: float = math.inf, wake: Callable[[], object] | None = None
+        self,
+        task: Task[Any, None],
+        max_unread: float = math.inf,
+        wake: Callable[[], object] | None = None,
+        runner: ModelRunner | None = None,
     ) -> Sequence:
-        """`wake` is called, in the stepping thread, when the sequence has events."""
-        self.scheduler.sequences.append(sequence := Sequence(task, max_unread, wake))
+        """`wake` is called, in the stepping thread, when the sequence has events. `runner` is a named adapter's."""
+        self.scheduler.sequences.append(sequence := Sequence(task, runner or self.runner, max_unread, wake))
         return sequence
 
     def abort(self, sequence: Sequence) -> None:
@@ -98,7 +102,7 @@ class Engine:
         assert sequence.pending and sequence.table
         ids, began = sequence.pending.context[len(sequence.table.ids) : end], time.monotonic()
         try:
-            self.runner.prefill(sequence.table, ids)
+            sequence.runner.prefill(sequence.table, ids)
         except Exception as error:
             return sequence.finish(error)
         if end == sequence.fork:
@@ -114,7 +118,7 @@ class Engine:
         assert isinstance(step, Denoise) and sequence.table
         ids = step.context[len(sequence.table.ids) : step.length]
         try:
-            result = self.runner.commit_and_denoise(sequence.table, ids, step.canvas, step.draw)
+            result = sequence.runner.commit_and_denoise(sequence.table, ids, step.canvas, step.draw)
         except Exception as error:
             return sequence.finish(error)
         self.stats.prefilled += len(ids)
@@ -125,7 +129,7 @@ class Engine:
         if not batch:
             return
         try:
-            results = self._run([one.table for one in batch if one.table], [one.pending for one in batch])
+            results = self._run(batch)
         except Exception as error:
             if len(batch) == 1:
                 batch[0].finish(error)
@@ -134,18 +138,20 @@ class Engine:
             return
         self._deliver(batch, results)
 
-    def _run(self, tables: list[BlockTable], passes: list[Pass[Any] | None]) -> Iterable[object]:
+    def _run(self, batch: list[Sequence]) -> Iterable[object]:
         """The passes are all of one kind."""
+        runner, passes = batch[0].runner, [one.pending for one in batch]
+        tables = [one.table for one in batch if one.table]
         if steps := [(one.canvas, one.draw) for one in passes if isinstance(one, Denoise)]:
-            return self.runner.denoise(tables, steps)
+            return runner.denoise(tables, steps)
         if masked := [one.given for one in passes if isinstance(one, Unmask)]:
-            assert self.runner.masked
-            return self.runner.masked.run(tables, masked)
+            assert runner.masked
+            return runner.masked.run(tables, masked)
         if asked := [one for one in passes if isinstance(one, Propose)]:
             tokens, hidden = [one.context[one.length] for one in asked], [one.hidden for one in asked]
-            drafts = self.runner.propose(tables, tokens, hidden, max(one.count for one in asked))
+            drafts = runner.propose(tables, tokens, hidden, max(one.count for one in asked))
             return [draft[: one.count] for draft, one in zip(drafts, asked, strict=True)]
-        return self.runner.forward(tables, [one.tokens for one in passes if isinstance(one, Forward)])
+        return runner.forward(tables, [one.tokens for one in passes if isinstance(one, Forward)])
 
     def _deliver(self, batch: list[Sequence], results: Iterable[object]) -> None:
         stats = self.stats

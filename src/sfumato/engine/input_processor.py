@@ -18,11 +18,12 @@ from sfumato.runners.model_runner import ModelRunner
 from sfumato.structured.request import Structure
 from sfumato.text import ChatFormat, Tokenizer
 from sfumato.text.formats.base import Rendered
+from sfumato.text.history import read_history
 
 Prompt = str | Messages | Sequence[int]
 
 _NEED_TOKENIZER = {"stop", "think_budget", "schema", "regex", "choices", "tool_choice"}
-_NEED_MESSAGES = ("think", "tools", "continue_final_message", "truncate_prompt_tokens", "images")
+_NEED_MESSAGES = ("system", "think", "tools", "continue_final_message", "truncate_prompt_tokens", "images")
 _REPLY_SHARE = 8  # truncation leaves a reply this part of the context, unless it asks for less
 
 
@@ -48,6 +49,10 @@ class InputProcessor:
         self.stop_ids = stop_ids | (chat_format.stop_ids if chat_format else frozenset())
         self.has_tokenizer = chat_format is not None
         self._structure = None if chat_format is None else Structure(chat_format, self.config.vocab, self.stop_ids)
+
+    def share_structure(self, other: "InputProcessor") -> None:
+        """Of the same tokenizer, whose index for grammars takes seconds to build."""
+        self._structure = other._structure
 
     @property
     def structure(self) -> Structure:
@@ -119,6 +124,9 @@ class InputProcessor:
             most = room if most == -1 else min(most, room)
         think, continues = bool(params.think), bool(params.continue_final_message)
         messages, images, notes = self._shown(prompt, params)
+        if params.system:
+            read_history(messages, set())  # so that an error counts messages as the caller does
+            messages = [{"role": "system", "content": params.system}, *messages]
         ids, more = self.chat_format.generation_prompt(
             messages, think, params.tools, note, context, continues, most, images
         )

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -21,8 +21,10 @@ from sfumato.engine.core import Engine
 from sfumato.engine.sequence import END, Sequence
 from sfumato.errors import OptionError
 from sfumato.ops.threads import SPAWN, use_threads
+from sfumato.runners.model_runner import ModelRunner
 
 _MAX_UNREAD = 64  # events that an asyncio listener may fall behind by before its request is paused
+_MAX_AHEAD = 1024  # results that may wait for an earlier, slower task
 _IDLE, _PATIENCE = 0.002, 0.1  # seconds: after a step without work; for word of a step, which Ctrl-C may have cut off
 
 
@@ -54,7 +56,9 @@ class EngineLoop:
         finally:
             self.engine.abort(sequence)
 
-    async def astream(self, task: Task[Output, None]) -> AsyncGenerator[Output, None]:
+    async def astream(
+        self, task: Task[Output, None], runner: ModelRunner | None = None
+    ) -> AsyncGenerator[Output, None]:
         """`stream` for asyncio. Closing it, or cancelling what waits on it, stops the work within a pass."""
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
@@ -62,7 +66,7 @@ class EngineLoop:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(arrived.set)
 
-        sequence = self._add(task, _MAX_UNREAD, wake)
+        sequence = self._add(task, _MAX_UNREAD, wake, runner)
         try:
             while True:
                 self._keep_stepping()
@@ -81,21 +85,38 @@ class EngineLoop:
                 self._keep_stepping()
 
     def run(self, tasks: Iterable[Task[Output, None]]) -> list[Output]:
-        """The last event of each task, in their order. An error in one aborts the others.
+        """The last event of each task, in their order. An error in one aborts the others."""
+        results = []
+        with closing(self.each(tasks, stop_at_error=True)) as outcomes:
+            for outcome in outcomes:
+                assert not isinstance(outcome, Exception)
+                results.append(outcome)
+        return results
 
-        Only as many are added as can run, so that a step costs the same however many wait.
+    def each(
+        self, tasks: Iterable[Task[Output, None]], stop_at_error: bool = False
+    ) -> Generator[Output | Exception, None, None]:
+        """The last event of each task, or the error that ended it, in their order.
+
+        Only as many are taken as can run, so that a step costs the same however many wait.
         """
-        waiting, running, last = enumerate(tasks), dict[int, Sequence](), dict[int, Output]()
+        waiting, running, given = enumerate(tasks), dict[int, Sequence](), 0
+        last = dict[int, Output | Exception]()
         try:
             while True:
-                for index, task in islice(waiting, MAX_BATCH - len(running)):
+                while given in last and given not in running:
+                    yield last.pop(given)
+                    given += 1
+                for index, task in islice(waiting, (MAX_BATCH - len(running)) * (len(last) < _MAX_AHEAD)):
                     running[index] = self._add(task, max_unread=1)
                 if not running:
-                    return [last[index] for index in sorted(last)]
+                    return
                 self._step_until(lambda: any(sequence.events for sequence in running.values()))
                 for index, sequence in list(running.items()):
                     while sequence.events:
-                        if (event := _next_event(sequence)) is END:
+                        if isinstance(sequence.events[0], Exception) and not stop_at_error:
+                            last[index] = running.pop(index).events.popleft()
+                        elif (event := _next_event(sequence)) is END:
                             del running[index]
                         elif isinstance(event, PrefillProgress):
                             event.callback(event.done, event.total)
@@ -105,14 +126,20 @@ class EngineLoop:
             for sequence in running.values():
                 self.engine.abort(sequence)
 
-    def _add(self, task: Task[Any, None], max_unread: int, wake: Callable[[], object] | None = None) -> Sequence:
+    def _add(
+        self,
+        task: Task[Any, None],
+        max_unread: int,
+        wake: Callable[[], object] | None = None,
+        runner: ModelRunner | None = None,
+    ) -> Sequence:
         if self._process != os.getpid():
             if (device := self.engine.runner.device).type != "cpu":
                 raise OptionError(f"a model on {device} cannot be used after a fork; {SPAWN}")
             use_threads(None)
             self.engine.forget_sequences()
             self._start()
-        return self.engine.add(task, max_unread, wake)
+        return self.engine.add(task, max_unread, wake, runner)
 
     def _step_until(self, done: Callable[[], bool]) -> None:
         stepped = SimpleQueue[None]()

@@ -48,6 +48,7 @@ class Scheduler:
         assert sequence.pending
         cache, context, length = self.cache, sequence.pending.context, sequence.pending.length
         table = sequence.table = sequence.table or cache.open()
+        table.writer = sequence.runner
         if isinstance(sequence.pending, PromptPass):
             table.salt = sequence.pending.salt
         known = sequence.context is context
@@ -69,7 +70,7 @@ class Scheduler:
         one = candidates[0] if len(candidates) == 1 else None
         if not (one and one.table and isinstance(one.pending, Denoise)):
             return False
-        if not self.runner.merges(one.missing) or one.fork > len(one.table.ids):
+        if not one.runner.merges(one.missing) or one.fork > len(one.table.ids):
             return False
         running, chunk = self._admit(candidates)
         return bool(running) and one.missing + one.pending.rows <= chunk
@@ -99,6 +100,10 @@ class Scheduler:
     def batches(self, candidates: list[Sequence]) -> Iterator[list[Sequence]]:
         """Every sequence that is ready, in batches of steps and of causal passes."""
         ready = [sequence for sequence in self._admit(candidates)[0] if not sequence.missing]
+        for runner in dict.fromkeys(sequence.runner for sequence in ready):  # a pass has one adapter
+            yield from self._batches([sequence for sequence in ready if sequence.runner is runner])
+
+    def _batches(self, ready: list[Sequence]) -> Iterator[list[Sequence]]:
         canvases = defaultdict[int, list[Sequence]](list)  # by rows: a canvas sees all of itself, so cannot be padded
         for sequence in ready:
             if isinstance(sequence.pending, Denoise):

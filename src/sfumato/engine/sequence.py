@@ -7,14 +7,17 @@ from typing import Any
 
 from sfumato.cache import BlockTable
 from sfumato.decoding.passes import Pass, Task
+from sfumato.runners.model_runner import ModelRunner
 
 END = object()  # the last event of a sequence that did not fail; otherwise that is the exception
 _MIN_REST, _MAX_REST = 1.0, 10.0  # seconds
 
 
 class Sequence:
-    def __init__(self, task: Task[Any, None], max_unread: float, wake: Callable[[], object] | None) -> None:
-        self.task, self.wake = task, wake
+    def __init__(
+        self, task: Task[Any, None], runner: ModelRunner, max_unread: float, wake: Callable[[], object] | None
+    ) -> None:
+        self.task, self.runner, self.wake = task, runner, wake
         self.events: deque[Any] = deque()
         self.max_unread = max_unread  # it is paused while so many events wait
         self.finished = False  # ended, failed or aborted

@@ -56,6 +56,7 @@ class SampleResult(NamedTuple):
     seconds: float  # after the prompt's encoding
     cut_off: bool = False
     notes: Sequence[str] = ()
+    got: str = ""
 
 
 class Recorder(Protocol):
@@ -137,13 +138,13 @@ class Evaluator:
             list(one["probabilities"].values()) if "probabilities" in one else [one["noul"], 0.5]
             for one in result.answers.values()
         ]
-        correct = json.dumps([odds.index(max(odds)) for odds in each]) == sample.expected
-        passes = result.forward_passes
-        return SampleResult(sample.case, correct, None, len(each), passes, passes, time.perf_counter() - began)
+        got, passes = json.dumps([odds.index(max(odds)) for odds in each]), result.forward_passes
+        cost = len(each), passes, passes, time.perf_counter() - began
+        return SampleResult(sample.case, got == sample.expected, None, *cost, got=got)
 
 
 def sample_result(case: int, reply: Reply, correct: bool | None = None, valid: bool | None = None) -> SampleResult:
     seconds = reply.timings.total - reply.timings.prefill
     cut_off = reply.finish_reason == "length" and not any(UNSOLVED in note for note in reply.notes)
     cost = reply.usage.completion_tokens, reply.steps, reply.forward_passes, seconds
-    return SampleResult(case, correct, valid, *cost, cut_off, reply.notes)
+    return SampleResult(case, correct, valid, *cost, cut_off, reply.notes, reply.text)

@@ -2,12 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from sfumato.errors import SfumatoError
 from sfumato.evals.evaluator import Evaluator, SampleResult, Task
 from sfumato.evals.stats import Interval, wilson
+
+
+@dataclass(frozen=True)
+class Failure:
+    case: int
+    source: str | None  # the file and line of a user's row
+    expected: str | None  # None where only a schema was to be met
+    got: str
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Score:
     cut_off: int
     wrong: list[int] | None  # None for a metric that is not right or wrong
     notes: dict[str, int]  # each fallback, and the number of replies that took it
+    failures: list[Failure] = field(default_factory=list)
 
 
 def score(evaluator: Evaluator, task: Task, progress: Callable[[int, int], None] = lambda *_: None) -> Score:
@@ -40,7 +49,12 @@ def score(evaluator: Evaluator, task: Task, progress: Callable[[int, int], None]
         except SfumatoError as error:
             raise type(error)(f"{sample.source or f'{task.name}, case {sample.case}'}: {error}") from None
     progress(len(results), len(results))
-    return aggregate(task.name, evaluator.mode, results)
+    failures = [
+        Failure(sample.case, sample.source, sample.expected, result.got)
+        for sample, result in zip(task.samples, results, strict=True)
+        if False in (result.correct, result.valid)
+    ]
+    return replace(aggregate(task.name, evaluator.mode, results), failures=failures)
 
 
 def aggregate(task: str, mode: str, results: Sequence[SampleResult]) -> Score:

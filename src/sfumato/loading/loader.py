@@ -1,7 +1,7 @@
 """From a model's name to a runner, in stages, so that the memory plan can be seen before any weight is read."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -36,7 +36,9 @@ class Loader:
         slots: int = 1,
         allow_other_base: bool = False,
         drafter: str | os.PathLike[str] | None = None,
+        loras: Mapping[str, str] | None = None,
     ) -> None:
+        """`loras` are folders of adapters, by name, that are served beside the base."""
         if backend is not None and backend not in BACKENDS:
             raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r:.40}")
         self.model, self.backend, self.context, self.recipe = model, backend, context, recipe_named(quantize)
@@ -48,6 +50,10 @@ class Loader:
             raise OptionError(f"allow_other_base must be True or False, not {allow_other_base!r:.40}")
         self._allow_other_base = allow_other_base
         self.adapter = None if adapter is None else read_adapter(adapter)
+        self.loras = {name: read_adapter(folder) for name, folder in (loras or {}).items()}
+        if self.adapter and self.loras:
+            raise OptionError("--adapter changes the base itself; beside --lora, give it a name too: --lora NAME=DIR")
+        self._adapters = [self.adapter] if self.adapter else list(self.loras.values())
         check_name(drafter)
         self.looks_up, self._drafter_name = drafter == LOOKUP, drafter
         self.drafter: DrafterFile | None = None
@@ -68,10 +74,10 @@ class Loader:
             self.device = torch.device("cpu")  # it answers there before a GPU has woken up
         check_tensors(checkpoint)
         self.recipe = recipe_for(self.recipe, checkpoint.config)
-        if self.adapter and not self._allow_other_base:
-            check_base(self.adapter, checkpoint)
+        for adapter in () if self._allow_other_base else self._adapters:
+            check_base(adapter, checkpoint)
         if checkpoint.architecture.may_see:
-            changed = self.adapter and self.adapter.changes_vision
+            changed = any(adapter.changes_vision for adapter in self._adapters)
             self.vision = VisionFile(
                 checkpoint, "its adapter changes the tower, which cannot be applied" if changed else None
             )
@@ -79,7 +85,7 @@ class Loader:
 
     def footprint(self, checkpoint: Checkpoint) -> Footprint:
         base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
-        values = adapter_values(self.adapter, checkpoint.config) if self.adapter else 0
+        values = sum(adapter_values(adapter, checkpoint.config) for adapter in self._adapters)
         if self.vision:
             self.vision.packed = base.quantised
             base = replace(base, vision=self.vision.size(self.dtype))
@@ -115,8 +121,8 @@ class Loader:
 
     def _check(self, name: object, config: ModelConfig) -> None:
         check_is_model(name, config)
-        if self.adapter:
-            check_adapter(self.adapter, config)
+        for adapter in self._adapters:
+            check_adapter(adapter, config)
         if self._drafter_name is not None and not config.has_causal_pass:
             raise OptionError(f"a drafter needs a causal model, and {name} writes only by unmasking")
         if self.drafter:

@@ -1,7 +1,7 @@
 """The networks, one family for each, and how their weights correspond to a checkpoint's."""
 
 from sfumato.checkpoint import check_tensors
-from sfumato.models.adapt import adapt, adapter_values, apply_changes, check_adapter
+from sfumato.models.adapt import adapt, adapted, adapter_values, apply_changes, check_adapter
 from sfumato.models.base_check import check_base, fingerprint
 from sfumato.models.diffusion_gemma import DiffusionGemma
 from sfumato.models.drafters import DraftConfig, DraftModel
@@ -22,6 +22,7 @@ __all__ = [
     "Slot",
     "Taps",
     "adapt",
+    "adapted",
     "adapter_values",
     "apply_changes",
     "build",

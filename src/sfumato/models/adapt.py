@@ -1,6 +1,7 @@
 """Puts an adapter's changes beside a model's weights."""
 
 import copy
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from sfumato.checkpoint.adapter import Adapter, Changes
 from sfumato.config import ModelConfig
 from sfumato.errors import CheckpointError
-from sfumato.models.layers import Layer, Model
+from sfumato.models.layers import Model
 from sfumato.models.registry import adapter_changes, slots
 from sfumato.quant import Adapted
+
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 def check_adapter(adapter: Adapter, config: ModelConfig) -> None:
@@ -31,6 +34,12 @@ def check_adapter(adapter: Adapter, config: ModelConfig) -> None:
 def adapter_values(adapter: Adapter, config: ModelConfig) -> int:
     passes = adapter_changes(adapter, config)
     return sum(matrix.numel() for changes in passes for change in changes.values() for matrix in change)
+
+
+def adapted(model: Model, adapter: Adapter) -> Model:
+    """A second model, which shares every base weight with the first."""
+    adapt(copied := _shallow_copy(model), adapter)
+    return copied
 
 
 def adapt(model: Model, adapter: Adapter) -> None:
@@ -64,7 +73,8 @@ def apply_changes(model: Model, changes: Changes) -> None:
             model.set_weight(slot.name, Adapted(base, down.to(*where), up.to(*where)))
 
 
-def _shallow_copy(layer: Layer) -> Layer:
-    copied = copy.copy(layer)
-    copied._parameters = dict(layer._parameters)  # or setting a weight would reach both
+def _shallow_copy(module: Module) -> Module:
+    copied = copy.copy(module)
+    copied._parameters = dict(module._parameters)  # or setting a weight would reach both
+    copied._modules = {name: None if one is None else _shallow_copy(one) for name, one in module._modules.items()}
     return copied

@@ -16,6 +16,14 @@ class Graphed:
     def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
         self.function = function
         self.captures: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, list[Tensor], tuple[Tensor, ...]]] = {}
+        self._family = [self]
+
+    def sibling(self, function: Callable[..., tuple[Tensor, ...]]) -> "Graphed":
+        """For a function that never runs at the same time as this one, and so can work in the same memory."""
+        other = Graphed(function)
+        other._family = self._family
+        self._family.append(other)
+        return other
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         shapes = tuple(tensor.shape for tensor in inputs)
@@ -24,7 +32,7 @@ class Graphed:
             self.function(*own)  # compiles the kernels, which a capture may not do
             graph = torch.cuda.CUDAGraph()
             # One replay is read before the next begins, so all shapes can work in the same memory.
-            pool = next((earlier.pool() for earlier, _, _ in self.captures.values()), None)
+            pool = next((earlier.pool() for one in self._family for earlier, _, _ in one.captures.values()), None)
             with _CAPTURING, torch.cuda.graph(graph, pool, _stream(own[0].device), capture_error_mode="thread_local"):
                 outputs = self.function(*own)
             self.captures[shapes] = graph, own, outputs

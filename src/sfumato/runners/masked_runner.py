@@ -26,8 +26,9 @@ class MaskedInput(NamedTuple):
 
 
 class MaskedRunner:
-    def __init__(self, runner: "ModelRunner") -> None:
-        self._runner, self._config, self._graph = runner, runner.config, Graphed(self._pass)
+    def __init__(self, runner: "ModelRunner", base: "MaskedRunner | None" = None) -> None:
+        self._runner, self._config = runner, runner.config
+        self._graph: Graphed = base._graph.sibling(self._pass) if base else Graphed(self._pass)
 
     @torch.no_grad()
     def run(self, tables: list[BlockTable], inputs: list[MaskedInput]) -> list[HiddenStates]:

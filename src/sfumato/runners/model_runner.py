@@ -1,5 +1,6 @@
 """Runs one scheduled batch over the cache. The runner knows tensors, and nothing of requests or text."""
 
+import copy
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -74,6 +75,16 @@ class ModelRunner:
         self._step_graph, self._forward_graph = Graphed(self.step_pass), Graphed(self._forward_pass)
         self._prefill_graph, self._token_pass = Graphed(self._prefill_pass), model.ops.replayed(self._forward_pass)
         self.masked = MaskedRunner(self) if self.config.masking else None
+
+    def with_model(self, model: Model) -> "ModelRunner":
+        """For the same weights under an adapter. It shares the cache, so one engine has to run both."""
+        other = copy.copy(self)
+        other.model, other._token_pass = model, model.ops.replayed(other._forward_pass)
+        other._step_graph = self._step_graph.sibling(other.step_pass)
+        other._forward_graph = self._forward_graph.sibling(other._forward_pass)
+        other._prefill_graph = self._prefill_graph.sibling(other._prefill_pass)
+        other.masked = self.masked and MaskedRunner(other, self.masked)
+        return other
 
     def batch_size(self, waiting: int, rows: int, denoise: bool) -> int:
         """How many of `waiting` requests, of `rows` each, to run in one pass.
@@ -219,10 +230,10 @@ class ModelRunner:
         return self.model
 
     def _outputs(self, given: Canvas, canvas: Canvas, outcome: Outcome) -> list[StepOutput]:
-        copy = HostCopy(given.ids, canvas.best, outcome.entropy, outcome.accepted, outcome.status)
+        on_host = HostCopy(given.ids, canvas.best, outcome.entropy, outcome.accepted, outcome.status)
         each = zip(*(tensor.chunk(len(given.ids)) for tensor in (outcome.hidden, *canvas)), strict=True)
         return [
-            StepOutput(Canvas(*own), HiddenStates(self.head, hidden), partial(copy.read, row))
+            StepOutput(Canvas(*own), HiddenStates(self.head, hidden), partial(on_host.read, row))
             for row, (hidden, *own) in enumerate(each)
         ]
 

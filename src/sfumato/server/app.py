@@ -8,7 +8,18 @@ import sfumato
 from sfumato.llm import LLM
 from sfumato.server import playground
 from sfumato.server.admission import AdmissionMiddleware
-from sfumato.server.apis import anthropic, chat, completions, decisions, llama_cpp, mercury, responses, status
+from sfumato.server.apis import (
+    anthropic,
+    chat,
+    completions,
+    decisions,
+    llama_cpp,
+    mercury,
+    ollama,
+    ollama_models,
+    responses,
+    status,
+)
 from sfumato.server.errors import ApiError, explain
 from sfumato.server.service import Service
 from sfumato.server.settings import Settings
@@ -21,6 +32,8 @@ ROUTERS: list[APIRouter] = [
     anthropic.router,
     llama_cpp.router,
     mercury.router,
+    ollama.router,
+    ollama_models.router,
     decisions.router,
     playground.router,
     status.router,

@@ -20,7 +20,7 @@ _UNENFORCED = {
     "stop_token_ids": "stop strings",
     **dict.fromkeys(("continue_final_message", "pins"), "sfumato.pins"),
     **dict.fromkeys(("functions", "function_call"), "tools and tool_choice"),
-    "lora": "a server that is started with --adapter",
+    "lora": "the name of one of the server's --lora adapters as the model",
     "vllm_xargs": "sfumato.pins and sfumato.steps, or /v1/systemone",
 }
 _BAN = 100  # a bias of this size bans or forces its token; a smaller one is a nudge, like a penalty
@@ -112,7 +112,7 @@ class Extensions(_CanvasOptions):
 class Body(Part):
     """A route declares the fields that it acts on. Any other is accepted, and reported as ignored."""
 
-    model: str | None = Field(None, description="There is one model, and it answers to other names too.")
+    model: str | None = Field(None, description="Any name will do, unless there are named adapters.")
     cache_salt: str | None = Field(
         None, min_length=1, max_length=MAX_SALT, repr=False, description="Only requests of one salt share the cache."
     )

@@ -26,6 +26,7 @@ class Dialect(Enum):
     ANTHROPIC = "anthropic"
     LLAMA = "llama.cpp"
     SYSTEM_ONE = "system one"
+    OLLAMA = "ollama"
 
     @staticmethod
     def of(scope: Scope) -> "Dialect":
@@ -33,6 +34,8 @@ class Dialect(Enum):
         shared = path.startswith("/v1/models")  # by all APIs
         if path.startswith("/v1/messages") or (shared and "anthropic-version" in Headers(scope=scope)):
             return Dialect.ANTHROPIC
+        if path.startswith("/api/"):
+            return Dialect.OLLAMA
         if path.startswith(("/infill", "/tokenize", "/detokenize")):
             return Dialect.LLAMA
         return Dialect.SYSTEM_ONE if path.startswith(("/v1/systemone", "/v1/decisions")) else Dialect.OPENAI
@@ -56,6 +59,8 @@ class ApiError(Exception):
 
     def body(self, dialect: Dialect) -> dict[str, Any]:
         message, kind = self.wording(dialect), "invalid_request_error" if self.status < 500 else None
+        if dialect is Dialect.OLLAMA:
+            return {"error": message}
         if dialect is Dialect.LLAMA:
             kind = _LLAMA_TYPES.get(self.status, kind or "server_error")
             return {"error": {"code": self.status, "message": message, "type": kind}}
@@ -79,7 +84,7 @@ class Overflow(ApiError):
     def wording(self, dialect: Dialect) -> str:
         if dialect is Dialect.ANTHROPIC:
             return f"prompt is too long: {self.needed} tokens > {self.context} maximum"
-        if dialect is Dialect.LLAMA:
+        if dialect in (Dialect.LLAMA, Dialect.OLLAMA):
             return f"request ({self.needed} tokens) exceeds the available context size ({self.context} tokens)"
         return (
             f"This model's maximum context length is {self.context} tokens. However, your messages resulted in "

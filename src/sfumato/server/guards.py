@@ -55,7 +55,7 @@ async def read_body(headers: Headers, receive: Receive, patience: float, share: 
     if (encoding := headers.get("content-encoding", "identity").lower()) not in ("identity", "zstd"):
         raise ApiError(415, f"a body must be plain or zstd, but this one is {encoding!r:.40}")
     if headers.get("content-type", "").startswith("multipart/"):
-        raise ApiError(415, "a body must be JSON, not a form with files: sfumato reads text only")
+        raise ApiError(415, "a body must be JSON, not a form with files; send an image as a data URL")
     if int(headers.get("content-length", 0)) > MAX_BYTES:
         raise too_long()
     body, more, clock = bytearray(), True, asyncio.get_running_loop().time

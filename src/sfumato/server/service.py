@@ -26,6 +26,7 @@ from sfumato.server.workers import Cost, Workers
 Result = TypeVar("Result")
 VISIT = "sfumato.visit"  # in a request's scope
 _REAL_NAME = re.compile(r"diffusion[\W_]?gemma|gemma[\W_]?diffusion", re.IGNORECASE)  # with any owner, size or tag
+LATEST = ":latest"  # Ollama's clients add it to a name
 _LONGEST_NAME = 1024
 _POLL = 0.002  # seconds
 
@@ -44,6 +45,7 @@ class Visit:
 class Service:
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm, self.settings, self.processor, self.engine = llm, settings, llm.processor, llm.engine
+        self.models = {settings.name: llm.processor} | llm.loras
         self.handles: set[RequestHandle] = set()
         self.budget, self.workers = Budget(settings.queue_bytes), Workers()
         self.line = asyncio.Lock()  # of those that wait to enter the engine
@@ -57,14 +59,22 @@ class Service:
             _ = self.processor.structure.vocabulary
 
     def check_model(self, name: str | None) -> None:
-        """Agents send names of their own, so any will do, unless `mini` would pass for the real model."""
+        """Agents send names of their own, so any will do, unless one model would pass for another."""
         name = (name or "")[:_LONGEST_NAME]
+        if self.llm.loras and name and name.removesuffix(LATEST) not in self.models:  # a slip must not get the base
+            message = f"there is no model {name!r:.80} here, only {', '.join(self.models)}"
+            raise ApiError(404, message, "model_not_found", "model")
         if self.settings.is_fallback and (_REAL_NAME.search(name) or hub.release_named(name)):
             message = (
                 f"the model {name!r:.80} is not here: this server has only mini, a tiny demonstration model. "
                 "Run `sfumato pull` and start the server again, or ask for the model mini"
             )
             raise ApiError(404, message, "model_not_found", "model")
+
+    def model_named(self, name: str | None) -> str:
+        """The one of `models` that answers."""
+        name = (name or "").removesuffix(LATEST)
+        return name if name in self.models else self.settings.name
 
     def enter(self, request: GenerationRequest, size: int) -> "RequestHandle":
         if self.draining:
@@ -93,6 +103,8 @@ class RequestHandle:
 
     def __init__(self, service: Service, request: GenerationRequest, size: int) -> None:
         self.service, self.request, self.began = service, request, time.perf_counter()
+        self.model = service.model_named(request.body.model)
+        self.processor = service.models[self.model]
         self.outcome: Reply | Decisions | None = None
         self.notes: list[str] = []
         self._size = size
@@ -115,7 +127,7 @@ class RequestHandle:
 
     def report(self, result: Reply | Decisions | None = None) -> dict[str, Any]:
         """What every answer carries under the key `sfumato`."""
-        report: dict[str, Any] = {"ignored": self.request.ignored(self.service.processor), "notes": list(self.notes)}
+        report: dict[str, Any] = {"ignored": self.request.ignored(self.processor), "notes": list(self.notes)}
         if isinstance(result, Reply):
             report["notes"] += result.notes
             report |= {"mode": result.mode, "seed": result.seed, "steps": result.steps, "repairs": result.repairs}
@@ -131,7 +143,7 @@ class RequestHandle:
     async def _task(self) -> Task[Any, None]:
         service, request = self.service, self.request
         try:
-            return await service.workers.run(lambda: request.task(service.processor), self._size, request.cost)
+            return await service.workers.run(lambda: request.task(self.processor), self._size, request.cost)
         except ContextError as error:
             raise Overflow(error, service.llm.context) from None
 
@@ -141,7 +153,7 @@ class RequestHandle:
                 while self.service.engine.scheduler.is_full:
                     await asyncio.sleep(_POLL)
                 task = await self._task()
-        async with aclosing(self.service.llm.loop.astream(task)) as events:
+        async with aclosing(self.service.llm.loop.astream(task, self.processor.runner)) as events:
             try:
                 async for event in events:
                     if isinstance(event, Finished | Decisions):

@@ -1,4 +1,4 @@
-"""The two kinds of answer: one JSON value, or server-sent events."""
+"""The kinds of answer: one JSON value, server-sent events, or lines of JSON."""
 
 import asyncio
 import json
@@ -103,7 +103,20 @@ class EventStream(Response):
                 async for frame in self.frames:
                     await ready.put(frame)
         except Exception as error:
-            failure, dialect = explain(error), Dialect.of(scope)
-            scope[FAILURE] = failure
-            await ready.put(sse(failure.body(dialect), "error" if dialect is Dialect.ANTHROPIC else None))
+            failure = scope[FAILURE] = explain(error)
+            await ready.put(self._failed(failure, Dialect.of(scope)))
         await ready.put(None)
+
+    def _failed(self, failure: ApiError, dialect: Dialect) -> bytes:
+        return sse(failure.body(dialect), "error" if dialect is Dialect.ANTHROPIC else None)
+
+
+def line(data: Any) -> bytes:
+    return encoded(data) + b"\n"
+
+
+class LineStream(EventStream):
+    media_type = "application/x-ndjson"
+
+    def _failed(self, failure: ApiError, dialect: Dialect) -> bytes:
+        return line(failure.body(dialect))

@@ -8,7 +8,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from sfumato.checkpoint.bpe_files import BPE_FILES
 from sfumato.checkpoint.files import read_json
-from sfumato.checkpoint.hub.layout import is_whole, storage
+from sfumato.checkpoint.hub.layout import Copy, cache_root, is_whole, storage
 from sfumato.checkpoint.hub.names import Name, gguf_files, is_companion, is_drafter
 from sfumato.checkpoint.hub.pulled import pulled
 from sfumato.errors import CheckpointError
@@ -34,6 +34,17 @@ def cached(name: Name, drafter: bool = False) -> Path | None:
     if own:
         return files.get(own[0].file)
     return files[found[0]] if len(found := gguf_files(files, name.tag, drafter)) == 1 else None
+
+
+def copies() -> list[Copy]:
+    """One for each name that is whole, whichever program fetched it and whatever kind of model it is."""
+    found = dict[Name, Copy]()
+    for folder in sorted(cache_root().glob("models--*")):
+        for snapshot in _snapshots(folder):
+            files = gguf_files(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
+            for copy in map(Copy.at, filter(is_whole, (snapshot, *(snapshot / file for file in files)))):
+                found.setdefault(copy.name, copy)
+    return list(found.values())
 
 
 def holding(repository: str, names: Iterable[str]) -> Path | None:

@@ -17,11 +17,20 @@ from sfumato.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Copy:
-    """A model in the cache: a snapshot, or a GGUF file in one."""
+    """A model in the cache: a snapshot, or a GGUF file in one. Or the user's own, which was made the default."""
 
-    PLACE = re.compile(r"models--[\w.-]+/snapshots/[\w.-]+(/[^\0]+)?")
+    PLACE = re.compile(r"models--[\w.-]+/snapshots/[\w.-]+(/[^\0]+)?|(/|[A-Za-z]:/)[^\0]+")
 
-    place: str  # relative to the cache, so that the cache can be moved
+    place: str  # relative to the cache, so that the cache can be moved; absolute for the user's own
+
+    @classmethod
+    def at(cls, path: Path) -> "Copy":
+        path, root = path.absolute(), cache_root().absolute()
+        return cls((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
+
+    @property
+    def is_cached(self) -> bool:
+        return self.place.startswith("models--")
 
     @property
     def path(self) -> Path:
@@ -35,6 +44,8 @@ class Copy:
     @property
     def name(self) -> Name:
         """What `pull` and `load` know it by, at any commit."""
+        if not self.is_cached:
+            return Name(self.place)
         repository = self.place.partition("/")[0].removeprefix("models--").replace("--", "/")
         return Name(repository, stem(self.file) or None)
 

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 
 from sfumato.checkpoint.files import read_text
 from sfumato.checkpoint.hub.layout import Copy, cache_root
+from sfumato.checkpoint.hub.names import Name
 from sfumato.checkpoint.write import write_whole
 from sfumato.errors import CheckpointError, FallbackWarning
 
@@ -20,7 +21,10 @@ def default_model() -> Path | None:
     listed, gone = _read()
     if not listed:
         return None
-    if not (default := listed[0]).is_whole:
+    if not (default := listed[0]).is_whole and not default.is_cached:
+        advice = "`sfumato models default NAME` or --model chooses another"
+        raise CheckpointError(f"the default model, {default.name}, is missing or incomplete; {advice}")
+    if not default.is_whole:
         raise CheckpointError(
             f"the default model, {default.name}, is missing or incomplete in {cache_root()}; "
             f"`sfumato pull {default.name}` restores it, and `sfumato pull NAME --default` or --model chooses another"
@@ -36,11 +40,21 @@ def pulled() -> list[Copy]:
 
 def remember(path: Path, as_default: bool) -> Copy:
     """Returns the default. An update takes the place of the copy that it updates."""
-    new = Copy(path.relative_to(cache_root()).as_posix())
+    new = Copy.at(path)
     listed = [new if (one.name, one.file) == (new.name, new.file) else one for one in pulled()]
     listed = list(dict.fromkeys([new, *listed] if as_default else [*listed, new]))
-    write_whole(_record(), "".join(f"{line}\n" for line in (_HEADING, *(one.place for one in listed))).encode())
+    _write(listed)
     return listed[0]
+
+
+def forget(name: Name) -> None:
+    """The next that is still whole becomes the default."""
+    if name in [one.name for one in pulled()]:
+        _write([one for one in pulled() if one.name != name and one.is_whole])
+
+
+def _write(listed: list[Copy]) -> None:
+    write_whole(_record(), "".join(f"{line}\n" for line in (_HEADING, *(one.place for one in listed))).encode())
 
 
 def _record() -> Path:

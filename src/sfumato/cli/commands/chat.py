@@ -2,68 +2,135 @@
 
 import os
 import re
+import secrets
 import shlex
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sfumato.cli.conversation import Conversation, Message
 from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, with_option_groups
+from sfumato.cli.output_files import Output
 from sfumato.cli.prompts import read_images, stdin_is_terminal
 from sfumato.cli.render.show import show_reply
 from sfumato.cli.render.terminal import complain, note
-from sfumato.cli.signals import interruptible
 from sfumato.data.files import STANDARD_INPUT, read_lines
-from sfumato.errors import ContextError, PromptError
+from sfumato.errors import ContextError, DataError, OptionError, PromptError
 
 if TYPE_CHECKING:
     from sfumato.llm import LLM
 
-_COMMAND = re.compile(r"/[a-z]+")
-_COMMANDS = "/image PATH shows an image with the next message; /clear starts over; /exit or Ctrl-D leaves"
+_UNKNOWN = re.compile(r"/[a-z]+")
+_COMMANDS = {
+    "/system": ("TEXT", "Set the system message. Alone, show it; with none, drop it."),
+    "/image": ("PATH", "Show an image with the next message."),
+    "/retry": ("", "Answer the last message again, with a new seed."),
+    "/save": ("PATH", "Write the conversation as JSON."),
+    "/load": ("PATH", "Go on with a saved one."),
+    "/clear": ("", "Start over, with the same system message."),
+    "/help": ("", "Show this."),
+    "/exit": ("", "Leave, as Ctrl-D does."),
+}
+_KEYS = 'Alt-Enter adds a line, as Enter does after """. Up and Ctrl-R recall earlier ones. Ctrl-C cancels a reply.'
 
 
 @with_option_groups
-def chat(options: ReplyOptions, model: ModelOptions, system: System = None) -> None:
-    """Hold a conversation. /image PATH adds an image, /clear starts over, /exit leaves, Ctrl-C cancels a reply."""
-    keywords, llm = options.keywords(), model.load()
+def chat(
+    options: ReplyOptions,
+    model: ModelOptions,
+    system: System = None,
+    history: Annotated[Path | None, typer.Option(metavar="PATH", help="Keep what you type, for later runs.")] = None,
+) -> None:
+    """Hold a conversation. /help lists the commands, and Ctrl-C cancels a reply."""
+    keywords, interactive = options.keywords(), stdin_is_terminal()
+    if history:
+        Output("the history", history := history.expanduser(), chain([options.schema], model.files()))
+    session = _Session(llm := model.load(), keywords, Conversation(system), interactive)
     options.note_unused(llm)
-    interactive = stdin_is_terminal()
-    opening = [{"role": "system", "content": system}] if system else []
-    history: list[dict[str, Any]] = list(opening)
-    images, failed = list[dict[str, Any]](), False
-    for line in filter(None, map(str.strip, _typed_lines() if interactive else read_lines(STANDARD_INPUT))):
+    lines = read_lines(STANDARD_INPUT)
+    if interactive:
+        from sfumato.cli.line_editor import typed_turns
+
+        note("/help lists the commands; Ctrl-D leaves; Ctrl-C cancels a reply.")
+        lines = typed_turns(_COMMANDS, history)
+    for line in filter(None, map(str.strip, lines)):
         if line == "/exit":
             break
-        if line == "/clear":
-            history, images = list(opening), []
-            if interactive:
-                note("The conversation is cleared.")
-            continue
-        asked = [*history, {"role": "user", "content": line} | ({"images": images} if images else {})]
         try:
-            if (words := line.split(maxsplit=1))[0] == "/image":
-                images = images + _images_named(llm, "".join(words[1:]))
-                continue
-            if _COMMAND.fullmatch(line):
-                raise PromptError(f"there is no command {line}: {_COMMANDS}")
-            reply = show_reply(llm, asked, keywords)
-            history, images = [*asked, {"role": "assistant", "content": reply.text}], []
-            failed |= form_is_unmet(reply, keywords)
-        except PromptError as error:
+            session.take(line)
+        except (PromptError, DataError, OptionError) as error:
+            if isinstance(error, OptionError) and not line.startswith("/"):  # every turn would fail so
+                raise
             advice = "; this turn was left out (shorten it, or /clear)" if isinstance(error, ContextError) else ""
             complain(f"{error}{advice}")
-            failed = True
+            session.failed = True
         except KeyboardInterrupt:
             if not interactive:
                 raise
             note("Cancelled. The conversation stands as it was before this turn.")
-    if failed and not interactive:
+    if session.failed and not interactive:
         raise typer.Exit(1)
+
+
+class _Session:
+    def __init__(self, llm: "LLM", keywords: dict[str, Any], conversation: Conversation, interactive: bool) -> None:
+        self.llm, self.keywords, self.conversation, self.interactive = llm, keywords, conversation, interactive
+        self.images, self.failed = list[dict[str, Any]](), False
+
+    def take(self, line: str) -> None:
+        """Whatever raises leaves the conversation as it was."""
+        now = self.conversation
+        match line.split(maxsplit=1):
+            case ["/help"]:
+                for name, (argument, meaning) in _COMMANDS.items():
+                    note(f"{f'{name} {argument}':14}{meaning}", style=None)
+                note(_KEYS, style=None)
+            case ["/clear"]:
+                self.conversation, self.images = Conversation(now.system), []
+                self._say("The conversation is cleared.")
+            case ["/system"]:
+                note(now.system or "There is no system message.", style=None)
+            case ["/system", text]:
+                now.system = None if text == "none" else text
+                self._say("The system message is set." if now.system else "There is now no system message.")
+            case ["/image", *rest]:
+                self.images = self.images + _images_named(self.llm, "".join(rest))
+            case ["/save", name]:
+                now.save(path := _path(name))
+                self._say(f"Saved to {path}.")
+            case ["/load", name]:
+                self.conversation, self.images = Conversation.load(_path(name)), []
+                self._say(f"Loaded {len(self.conversation.turns):,} messages.")
+            case ["/save" | "/load" as name]:
+                raise PromptError(f"{name} needs the path of a file")
+            case ["/retry"]:
+                if not (asked := [at for at, turn in enumerate(now.turns, 1) if turn["role"] == "user"]):
+                    raise PromptError("there is nothing to retry yet")
+                self._answer(now.turns[: asked[-1]], seed=secrets.randbits(32))
+            case [name] if _UNKNOWN.fullmatch(name):
+                raise PromptError(f"there is no command {name}; /help lists them")
+            case _:
+                shown = {"images": self.images} if self.images else {}
+                self._answer([*now.turns, {"role": "user", "content": line} | shown])
+                self.images = []
+
+    def _answer(self, turns: list[Message], **more: int) -> None:
+        reply = show_reply(self.llm, self.conversation.messages(turns), self.keywords | more)
+        self.conversation.turns = [*turns, {"role": "assistant", "content": reply.text}]
+        self.failed |= form_is_unmet(reply, self.keywords)
+
+    def _say(self, text: str) -> None:
+        if self.interactive:
+            note(text)
+
+
+def _path(text: str) -> Path:
+    """Absolute, so that - is a name like any other."""
+    return Path(os.path.abspath(os.path.expanduser(text.strip("'\""))))
 
 
 def _images_named(llm: "LLM", text: str) -> list[dict[str, Any]]:
@@ -77,38 +144,3 @@ def _images_named(llm: "LLM", text: str) -> list[dict[str, Any]]:
     images = read_images(map(Path, names))
     llm.prompt_ids([{"role": "user", "content": images}])  # a model that cannot see says so now
     return images
-
-
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):  # Windows' console edits lines by itself
-        import readline
-
-        readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one turn
-
-    note(f"{_COMMANDS}; Ctrl-C cancels a reply.")
-    warned = False
-    while True:
-        try:
-            with interruptible():
-                line = _ask()
-        except EOFError:
-            print(file=sys.stderr)
-            return
-        except KeyboardInterrupt:
-            # The first one may have been meant for a reply that had just ended.
-            print(file=sys.stderr)
-            if warned:
-                raise
-            note("Ctrl-C again leaves.")
-            warned = True
-        else:
-            warned = False
-            yield line
-
-
-def _ask() -> str:
-    print(file=sys.stderr)
-    if sys.stdout.isatty():
-        return input("> ")
-    print("> ", end="", file=sys.stderr, flush=True)  # `input` would write it among the answers
-    return input()

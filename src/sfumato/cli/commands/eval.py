@@ -15,6 +15,7 @@ import typer
 from sfumato.cli.eval_selection import Selection
 from sfumato.cli.eval_trace import TraceRecorder
 from sfumato.cli.options import ModelOptions, WritingOptions, with_option_groups
+from sfumato.cli.render.failures import show_failures
 from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.table import Table
 from sfumato.cli.render.terminal import complain
@@ -79,6 +80,7 @@ def evaluate(
     as_list: Annotated[bool, typer.Option("--list", metavar="", help="List the built-in tasks.")] = False,
     as_json: Annotated[bool, typer.Option("--json", metavar="", help="Print one JSON object.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="PATH", help="Write every step, for analyze.")] = None,
+    failures: Annotated[int, typer.Option(metavar="N", min=0, help="Failed cases to show, for each task.")] = 3,
 ) -> None:
     """Score a model on the built-in tasks, on your own file, or on tasks of lm-evaluation-harness."""
     if as_list:
@@ -105,6 +107,8 @@ def evaluate(
                 if not as_json:
                     table.add(score_cells(score, with_valid, llm.processor.config.diffuses))
         finally:  # a task that fails must not cost the hours that went into those before it
+            for score in () if as_json else scores:
+                show_failures(score, failures)
             for note in dict.fromkeys(note for score in scores for note in _notes(score)):
                 complain(note)
             if as_json and scores:

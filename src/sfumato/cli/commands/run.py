@@ -16,8 +16,9 @@ from sfumato.cli.options import Images, ModelOptions, ReplyOptions, System, form
 from sfumato.cli.prompts import note_unread_input, read_images, read_prompt, stdin_is_terminal
 from sfumato.cli.render.show import show_reply
 from sfumato.cli.tasks import request_of
-from sfumato.cli.trace import Trace, as_data
+from sfumato.cli.trace import Trace
 from sfumato.errors import OptionError
+from sfumato.outputs import as_data
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ def run(
             log.begin(llm, request_of(llm, messages, **keywords))
         reply = show_reply(llm, messages, keywords, log, answer=not as_json, slow=slow)
     if as_json:
-        print(json.dumps(as_data(reply, llm) | {"backend": llm.backend, "fallbacks": llm.fallbacks}), flush=True)
+        print(
+            json.dumps(as_data(reply, llm.detokenize) | {"backend": llm.backend, "fallbacks": llm.fallbacks}),
+            flush=True,
+        )
     if form_is_unmet(reply, keywords):
         raise typer.Exit(1)

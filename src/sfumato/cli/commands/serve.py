@@ -2,15 +2,13 @@
 
 import gc
 import logging
-import os
 import re
 import signal
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from sfumato.cli.model_files import is_fallback
+from sfumato.cli.model_files import is_fallback, served_name
 from sfumato.cli.options import ModelOptions, with_option_groups
 from sfumato.cli.render.terminal import complain, sanitize
 from sfumato.cli.signals import INTERRUPTED
@@ -33,6 +31,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="Let this site's pages call the server. Repeatable.")
     ] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=DIR", help="Also serve an adapter, as the model NAME. Repeatable.")
+    ] = None,
     parallel: Annotated[int, typer.Option(metavar="N", min=1, max=16, help="Long requests to have room for.")] = 4,
     queue: Annotated[int, typer.Option(metavar="N", min=1, help="Requests to hold, running or waiting.")] = QUEUE,
 ) -> None:
@@ -44,20 +45,22 @@ def serve(
     if api_key and no_api_key:
         raise OptionError("--no-api-key contradicts the key given by --api-key or SFUMATO_API_KEY")
     hosts, origins = tuple(map(_host, allow_host or ())), tuple(map(_origin, allow_origin or ()))
+    loras = _loras(lora or [], model)
     with listen(host, port, loopback_only=api_key is None and not no_api_key) as listener:
         from sfumato.server.app import create_app
 
         by_fallback = is_fallback(model.model)
-        llm = model.load(slots=parallel)
+        llm = model.load(parallel, loras)
         llm.tokenize("")  # a model without a tokenizer could answer no route
         if (room := room_for(queue)) < queue:
             complain(f"the limit on open files leaves room for {room:,} requests, not {queue:,}; see `ulimit -Hn`")
-        settings = Settings(_name(model.model), api_key, room, (host.lower(), *hosts), origins, by_fallback)
+        settings = Settings(served_name(model.model), api_key, room, (host.lower(), *hosts), origins, by_fallback)
         server = Server(app := create_app(llm, settings))
         app.state.service.warm()
         _log_to_stderr()
         gc.freeze()  # or each full collection would walk all of torch, in the middle of some request
-        complain(f"serving {settings.name} at {url_of(listener)}, with a context of {llm.context:,} tokens")
+        names = ", ".join(app.state.service.models)
+        complain(f"serving {names} at {url_of(listener)}, with a context of {llm.context:,} tokens")
         try:
             server.run([listener])
         finally:
@@ -78,16 +81,15 @@ def _origin(given: str) -> str:
     return origin
 
 
-def _name(model: str | None) -> str:
-    """The model's id. Of a local one, clients see only the last part of its path."""
-    from sfumato.checkpoint import hub
-
-    path = Path(os.path.expanduser(model)) if model else hub.default_model()
-    if path is None or model == "mini" or not path.exists():
-        return model or "mini"
-    parts = Path(os.path.abspath(path)).parts
-    stored = (part.removeprefix("models--").replace("--", "/", 1) for part in parts if part.startswith("models--"))
-    return next(stored, parts[-1].removesuffix(".gguf"))
+def _loras(given: list[str], model: ModelOptions) -> dict[str, str]:
+    loras = dict[str, str]()
+    for one in given:
+        if not (found := re.fullmatch(r"(\w[\w./-]{0,99})=(.+)", one, re.ASCII)):
+            raise OptionError(f"--lora takes a name and a folder, as in support=runs/support; not {one!r:.60}")
+        if found[1] in (*loras, served_name(model.model)):
+            raise OptionError(f"two models would be named {found[1]}; give each --lora a name of its own")
+        loras[found[1]] = found[2]
+    return loras
 
 
 class _Harmless(logging.Formatter):

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from sfumato.cli import options
+from sfumato.cli.columns import ExampleColumns
 from sfumato.cli.render.progress import ProgressBar
 from sfumato.cli.render.terminal import note
 from sfumato.cli.signals import unwinding
@@ -17,7 +18,9 @@ _what = functools.partial(typer.Option, rich_help_panel="What learns")
 _how = functools.partial(typer.Option, rich_help_panel="Schedule", metavar="N")
 
 
+@options.with_option_groups
 def train(
+    columns: ExampleColumns,
     data: Annotated[Path, _data(metavar="PATH", help="JSON Lines or CSV: messages, prompt and response, or text.")],
     out: Annotated[Path, _data(metavar="DIR", help="For the result, its loss plot and its checkpoints.")],
     validation: Annotated[Path | None, _data(metavar="PATH", help="Default: a twentieth of the data.")] = None,
@@ -50,6 +53,7 @@ def train(
 ) -> None:
     """Fine-tune on your own examples, by LoRA or all weights. For several GPUs, start it with torchrun."""
     given = dict(locals())
+    given["columns"] = columns.read()
     from sfumato.train.tune.run import tune
     from sfumato.train.tune.settings import Tuning
 

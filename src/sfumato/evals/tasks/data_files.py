@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sfumato.data.columns import STANDARD, Columns
 from sfumato.data.rows import Row, read_rows
 from sfumato.errors import DataError, SfumatoError
 from sfumato.evals.evaluator import Sample, Task
@@ -17,12 +18,17 @@ from sfumato.text.messages import read_turns
 
 
 def data_tasks(
-    path: Path, schema: dict[str, Any] | None, system: str | None, limit: int | None, must_score: bool = True
+    path: Path,
+    schema: dict[str, Any] | None,
+    system: str | None,
+    limit: int | None,
+    must_score: bool = True,
+    columns: Columns = STANDARD,
 ) -> list[Task]:
     """The rows as they are; and those with a schema, or all if `schema` is given, once more with it enforced."""
     validator_of: Callable[[str], Callable[[str], bool]] = cache(lambda spelled: validator(json.loads(spelled)))
     free, enforced = list[Sample](), list[Sample]()
-    file = read_rows(path)
+    file = read_rows(path, columns=columns)
     for number, row in enumerate(file.rows):
         own, tools = row.data("schema"), row.data("tools")
         try:

@@ -78,7 +78,7 @@ class _Answer:
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": handle.service.settings.name,
+            "model": handle.model,
             "content": self.content,
             "stop_reason": None,
             "stop_sequence": None,

@@ -32,5 +32,5 @@ async def decide(body: DecisionsBody, http: Request) -> Response:
     )
     decisions: Decisions = await handle.result()
     usage = {"input_tokens": decisions.usage.prompt_tokens, "output_tokens": decisions.usage.completion_tokens}
-    name, answers = handle.service.settings.name, await Encoded.of(decisions.answers)
+    name, answers = handle.model, await Encoded.of(decisions.answers)
     return Json({"model": name, "answers": answers, "usage": usage, "sfumato": handle.report(decisions)})

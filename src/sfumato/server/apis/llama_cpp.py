@@ -112,7 +112,7 @@ async def _answer(handle: RequestHandle, body: InfillBody) -> dict[str, Any]:
     return {
         "index": 0,
         "content": content,
-        "model": handle.service.settings.name,
+        "model": handle.model,
         "stop": True,
         "stop_type": "limit" if limited else "eos" if reply.stop_string is None else "word",
         "stopping_word": "" if limited else reply.stop_string or "",

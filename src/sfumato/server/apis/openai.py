@@ -38,7 +38,7 @@ class Envelope:
 
     def __init__(self, handles: Sequence[RequestHandle], body: OpenAIBody, prefix: str, kind: str) -> None:
         self._handles, self._wants_usage = handles, bool(body.stream_options and body.stream_options.include_usage)
-        name = handles[0].service.settings.name
+        name = handles[0].model
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": name}
         self._ended: dict[int, tuple[Reply, int]] = {}  # with the count of its thought's tokens
 

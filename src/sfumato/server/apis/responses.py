@@ -100,7 +100,7 @@ class _Answer:
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.settings.name,
+            "model": service.model_named(body.model),
             "status": "in_progress",
             "output": self.output,
             "max_output_tokens": body.max_output_tokens,

@@ -16,22 +16,22 @@ _DESCRIPTION = "A local model, served by sfumato"
 _FEATURES = ("tools", "json_mode", "structured_outputs", "reasoning", "logprobs")
 
 
-@router.get("/v1/models", summary="The one model, with the context that is really served")
+@router.get("/v1/models", summary="The model and its named adapters, with the context that is really served")
 @router.get("/v1/chat/completions/models", include_in_schema=False)
 @router.get("/v1/fim/completions/models", include_in_schema=False)
 @router.get("/v1/edit/completions/models", include_in_schema=False)
 async def models(http: Request) -> Response:
     """OpenAI, Mercury, Anthropic and System One share this route, so it has the fields of each."""
-    card = _card(service_of(http))
-    brief = {"name": card["id"], "description": _DESCRIPTION, "release_date": card["created_at"][:10]}
-    paging = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-    return Json({"object": "list", "data": [card], "models": [brief]} | paging)
+    cards = [_card(service_of(http), name) for name in service_of(http).models]
+    briefs = [{"name": one["id"], "description": _DESCRIPTION, "release_date": one["created_at"][:10]} for one in cards]
+    paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return Json({"object": "list", "data": cards, "models": briefs} | paging)
 
 
-@router.get("/v1/models/{name:path}", summary="The one model, by any name that it answers to")
+@router.get("/v1/models/{name:path}", summary="A model, by any name that it answers to")
 async def model(name: str, http: Request) -> Response:
     service_of(http).check_model(name)
-    return Json(_card(service_of(http)))
+    return Json(_card(service_of(http), service_of(http).model_named(name)))
 
 
 @router.get("/health", summary="503 if the engine has work and is getting nowhere")
@@ -49,8 +49,8 @@ async def metrics(http: Request) -> Response:
     return Response(generate_latest(service_of(http).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _card(service: Service) -> dict[str, Any]:
-    name, context = service.settings.name, service.llm.context
+def _card(service: Service, name: str) -> dict[str, Any]:
+    context = service.llm.context
     has_canvas, chat_format = bool(service.processor.config.canvas), service.processor.chat_format
     features = {"tools": chat_format.has_tools, "reasoning": chat_format.can_think}
     return {
@@ -58,6 +58,7 @@ def _card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.started,
         "owned_by": "sfumato",
+        "parent": service.settings.name if name in service.llm.loras else None,
         "context_length": context,
         "max_model_len": context,
         "modes": ["auto", *service.processor.modes],

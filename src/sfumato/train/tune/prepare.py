@@ -14,6 +14,7 @@ from sfumato.checkpoint import Checkpoint, is_mini
 from sfumato.checkpoint.fingerprint import Fingerprint, to_text
 from sfumato.checkpoint.write import check_room
 from sfumato.config import ModelConfig
+from sfumato.data.columns import Columns
 from sfumato.data.rows import Row, read_rows
 from sfumato.errors import CheckpointError, OptionError
 from sfumato.loading.loader import Loader
@@ -50,7 +51,7 @@ def prepare(
     tuning: Tuning, loader: Loader, group: Group, say: Callable[[str], None], progress: Progress | None
 ) -> Prepared:
     literal = (state := tuning.out / STATE).exists() and _LAYOUTS not in recorded_run(state)
-    rows = [_rows(path, literal, say) for path in (tuning.data, tuning.validation) if path]
+    rows = [_rows(path, literal, tuning.columns, say) for path in (tuning.data, tuning.validation) if path]
     checkpoint = loader.open(partial(_approve, tuning, loader, group))
     check_folder(tuning.out, tuning.resume, [checkpoint.path])
     config, weights = checkpoint.config, _weights(checkpoint.config)
@@ -93,8 +94,8 @@ _EXAMPLES = "examples of digest"
 _LAYOUTS = "layouts of version"  # a state without it learnt from rows read literally, and has to go on with those
 
 
-def _rows(path: Path, literal: bool, say: Callable[[str], None]) -> list[Row]:
-    file = read_rows(path, literal)
+def _rows(path: Path, literal: bool, columns: Columns, say: Callable[[str], None]) -> list[Row]:
+    file = read_rows(path, literal, columns)
     for note in file.notes(unused):
         say(f"{note}; a resumed run reads its rows as it did at its start" if literal else note)
     return file.rows

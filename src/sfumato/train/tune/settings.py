@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sfumato.config import ModelConfig, check_integer, check_number
+from sfumato.data.columns import STANDARD, Columns
 from sfumato.errors import OptionError
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
 from sfumato.train.batch import Objective
@@ -22,6 +23,7 @@ class Tuning:
     data: Path
     out: Path
     validation: Path | None = None
+    columns: Columns = STANDARD
     model: str | None = None
     adapter: str | None = None
     allow_other_base: bool = False

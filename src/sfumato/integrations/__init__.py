@@ -1,0 +1,1 @@
+"""Other programs that run sfumato. Nothing else imports them."""
