@@ -76,7 +76,10 @@ def test_every_option_reaches_the_library(invoke, tiny, monkeypatch):
     assert invoke("run", "Hi", *flags).status == 0
     writing |= {"think": True, "allow_empty": True, "stop": ["a", "b"], "progress": ANY}
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": "Hi"}]
-    assert seen == [loading | {"slots": 1, "allow_other_base": False, "drafter": None}, (messages, writing)]
+    assert seen == [
+        loading | {"slots": 1, "allow_other_base": False, "drafter": None, "loras": None},
+        (messages, writing),
+    ]
 
 
 @pytest.mark.parametrize(

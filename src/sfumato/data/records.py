@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice, zip_longest
@@ -11,6 +12,7 @@ from typing import Any
 
 from sfumato.data.files import BOM, decode, name_of, open_bytes
 from sfumato.data.json_file import without_repeats
+from sfumato.data.layouts import HEADERS
 from sfumato.errors import DataError
 
 MAX_CHARACTERS = 1 << 30  # in a line or a record
@@ -43,11 +45,16 @@ def records(
     if suffix not in _TABLES and re.match(_OBJECTS if may_be_lines else rf"{_GAP.pattern}[{{\[]", start):
         each = _JsonReader(lines, unique_keys)
     elif may_be_lines and (suffix == ".txt" or not _header(head[:1], columns)):
+        if suffix != ".txt":  # it may be a table whose header is not known
+            warnings.warn(
+                f"{name} is neither JSON nor a table with a known header, so each line is a row", stacklevel=1
+            )
         each = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
     elif header := _header([line[:_HEAD] for line in head], columns):
         each = _table(lines, name, header)
     else:
-        raise DataError(f"{name} is not JSON Lines, nor CSV with a header such as prompt, messages or text")
+        wanted = min({*columns} - HEADERS, default="prompt, messages or text")
+        raise DataError(f"{name} is not JSON Lines, nor CSV with a header such as {wanted}")
     for number, record in each:
         where = f"{name}, line {number}"
         yield where, DataError(f"{where}: {record}") if isinstance(record, DataError) else record
