@@ -29,7 +29,7 @@ from sfumato.sampling import Noise, blank_canvas
 RECIPES = ("fp8", "q4_0-fp8", "q4_0", "q4_k_m", "q8_0", "bfloat16")
 KINDS = ("check", "roads", "time", "tune", "small", "peer", "gemma4")
 # What the other releases add. On request, each runs the op table alone.
-OTHER_FORMATS = ("q5_1", "q5_k", "nvfp4", "affine4", "affine8")
+OTHER_FORMATS = ("q5_1", "q5_k", "iq4_nl", "iq4_xs", "odd4", "mxfp4", "nvfp4", "affine4", "affine8")
 TINY = DiffusionGemmaConfig(
     vocab=128, hidden=64, mlp_width=32, experts=3, top_k=2, expert_width=32, canvas=4, is_sliding=(True, False),
     sliding=gemma_attention(2, 1, 32, 1e4, window=2), full=gemma_attention(2, 1, 64, 1e6, 0.25),

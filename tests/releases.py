@@ -8,12 +8,16 @@ import copy
 import json
 import re
 
+import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import tiny_checkpoint
 
 FP8 = torch.float8_e4m3fn
 EXPERTS, MLP, ATTENTION = r"\.experts\.", r"\.mlp\.", r"\.self_attn\.._proj"
+MLX_MODES = {"mlx5": ("affine", 5, 64), "mlx6": ("affine", 6, 64), "mlx-mxfp4": ("mxfp4", 4, 32)}
+MLX_MODES |= {"mlx-mxfp8": ("mxfp8", 8, 32), "mlx-nvfp4": ("nvfp4", 4, 16)}
 QUANTISED = {
     "nvidia": EXPERTS,
     "redhat": f"{EXPERTS}|{MLP}",
@@ -21,6 +25,8 @@ QUANTISED = {
     "awq": f"{EXPERTS}|{ATTENTION}",
     "mlx4": "_proj|embed_tokens|router.proj",
     "mlx8": "_proj|embed_tokens|router.proj",
+    **dict.fromkeys(MLX_MODES, "_proj|embed_tokens|router.proj"),
+    "autoround": f"{EXPERTS}|{MLP}|{ATTENTION}",
 }
 PRESETS = {"redhat": ("NVFP4", "nvfp4-pack-quantized"), "fp8": ("FP8_DYNAMIC", "float-quantized")}
 PRESETS["awq"] = ("W4A16", "pack-quantized")
@@ -79,6 +85,37 @@ def by_mlx(bits, weight):
     return stored, (codes * scales.float() + biases.float()).flatten(-2)
 
 
+def by_mlx_itself(kind, weight):
+    mx, coding = (
+        pytest.importorskip("mlx.core"),
+        dict(zip(("mode", "bits", "group_size"), MLX_MODES[kind], strict=True)),
+    )
+    codes, *scales = mx.quantize(mx.array(weight.numpy()).astype(mx.bfloat16), **coding)
+    scales = [one if one.dtype == mx.uint8 else one.astype(mx.float32) for one in scales]
+    values = torch.tensor(mx.dequantize(codes, *scales, **coding, dtype=mx.float32).tolist())
+    tensors = [torch.from_numpy(np.array(one)) for one in (codes, *scales)]
+    tensors = [one.bfloat16() if one.is_floating_point() else one for one in tensors]
+    return dict(zip(("weight", "scales", "biases"), tensors, strict=False)), values
+
+
+def by_autoround(module, weight):
+    """GPTQ's tensors. Attention has 8 bits here, and a group of 128 is longer than some rows."""
+    (bits, group), (out, width) = (
+        (8, 32) if "self_attn" in module else (4, 128 if "mlp" in module else 64),
+        weight.shape,
+    )
+    middle, padded = 2 ** (bits - 1), torch.nn.functional.pad(weight, (0, -width % group))
+    scales = (padded.view(out, -1, group).abs().amax(-1) / -middle).half()
+    each = scales.float().repeat_interleave(group, 1)[:, :width]
+    codes = (weight / each + middle).round().clamp(0, 2 * middle - 1)
+
+    def words(fields):
+        return (fields.long().unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).int()
+
+    zeros = words(torch.full(scales.T.shape, middle - 1))
+    return {"qweight": words(codes).T, "scales": scales.T, "qzeros": zeros}, (codes - middle) * each
+
+
 def mlx_bits(kind, module):
     return 4 if kind == "mlx4" and re.search("experts|self_conditioning", module) else 8
 
@@ -103,6 +140,11 @@ def settings_of(kind, modules):
     """What the release adds to config.json."""
     if kind == "nvidia":
         return {"quantization_config": {"quant_method": "modelopt"} | MODELOPT}
+    if kind == "autoround":
+        section = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "data_type": "int"}
+        return {"quantization_config": section | {"bits": 4, "group_size": 64, "sym": True}}
+    if kind in MLX_MODES:
+        return {"quantization": dict(zip(("mode", "bits", "group_size"), MLX_MODES[kind], strict=True))}
     if kind in PRESETS:
         groups = {"group_0": scheme_of(kind).model_dump(mode="json")}
         section = {"quant_method": "compressed-tensors", "format": PRESETS[kind][1], "config_groups": groups}
@@ -123,7 +165,14 @@ def write_release(folder, kind, model):
             continue
         pieces = []
         for module, matrix in matrices(kind, name, weight).items():
-            if kind.startswith("mlx"):
+            if kind in MLX_MODES:
+                fields, values = by_mlx_itself(kind, matrix)
+            elif kind == "autoround":
+                fields, values = by_autoround(module, matrix)
+                if ".layers." in module:  # it unties the encoder
+                    twin = module.replace("model.decoder", "model.encoder.language_model")
+                    stored |= {f"{twin}.{field}": tensor.contiguous().clone() for field, tensor in fields.items()}
+            elif kind.startswith("mlx"):
                 fields, values = by_mlx(mlx_bits(kind, module), matrix)
             else:
                 fields, values = by_modelopt(matrix) if kind == "nvidia" else by_compressed_tensors(kind, matrix)

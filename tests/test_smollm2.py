@@ -137,3 +137,11 @@ def test_blocks_of_one_and_dreams_shift_make_the_masked_decoder_greedy(llm, alon
     replies = masked.generate_batch(CONVERSATIONS[:4] + CONVERSATIONS[14:16], max_tokens=TOKENS)
     assert (replies[0].mode, replies[0].steps, replies[0].text) == ("diffusion", 8, "The capital of France is Paris.")
     assert [one.token_ids for one in replies] == [one.token_ids for one in alone[:4] + alone[14:16]]
+
+
+def test_greedy_on_mlx(smollm2, theirs, alone):
+    """One prompt, since MLX's CPU kernels are slow."""
+    pytest.importorskip("mlx.core", exc_type=ImportError)
+    reply = (llm := sfumato.load(smollm2, dtype="float32", backend="mlx")).generate(CONVERSATIONS[0], max_tokens=TOKENS)
+    prompt, logits = theirs[0]
+    assert llm.backend == "mlx" and [*reply.token_ids, 2] == logits[len(prompt) - 1 :].argmax(-1).tolist()

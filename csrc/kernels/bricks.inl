@@ -8,7 +8,8 @@ void interleave(const Byte* rows, Size lanes, Size blocks, Byte* brick) {
             const Byte* block = rows + (lane * blocks + b) * Format::BYTES;
             for (int at = Format::PAIRS_AT; at < Format::PAIRS_AT + 2 * Format::PAIRS; at += 2)
                 memcpy(brick + at * GROUP + lane * 2, block + at, 2);
-            UNROLL for (int i = 0; i < Format::BYTES - 2 * Format::PAIRS; i += WORD) {
+            if constexpr (Format::BYTES % 2) brick[lane] = block[0];
+            UNROLL for (int i = Format::BYTES % 2; i < Format::BYTES - 2 * Format::PAIRS; i += WORD) {
                 const int at = i < Format::PAIRS_AT ? i : i + 2 * Format::PAIRS;
                 const std::uint32_t word = Format::stored(at, read_word(block + at));
                 memcpy(brick + at * GROUP + lane * WORD, &word, WORD);

@@ -127,10 +127,56 @@ struct Q6_K : Defaults {
     static INLINE Vec scale(Lanes rows, unsigned) { return rows.half(208); }
 };
 
+struct IQ4 : Defaults {
+    static constexpr int ZERO = 128, MAX_CODE = 127;
+    static constexpr Byte CODES[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+};
+
+struct IQ4_NL : IQ4 {
+    static constexpr int BYTES = 18;
+    static INLINE Ints codes(Lanes rows, unsigned, int j) { return look_up(CODES, Q4_0::codes(rows, 0, j)); }
+};
+
+struct Odd : Defaults {
+    static constexpr int CENTRE = 15, MAX_CODE = 15;
+    static constexpr Byte CODES[16] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+};
+
+template <class Table>
+struct XS : Table {
+    static constexpr int VALUES = 256, BYTES = 136, PAIRS = 2;
+
+    static INLINE Ints codes(Lanes rows, unsigned span, int j) {
+        return look_up(Table::CODES, rows.bits<4>(8 + span * Size(16) + j % 4 * WORD, j & 4));
+    }
+    static INLINE Vec scale(Lanes rows, unsigned span) {
+        const Ints low = rows.word(4) >> 4 * span & splat_int(15), high = rows.pair(2) >> 2 * span & splat_int(3);
+        return to_float((low | high << 4) + splat_int(-32)) * rows.half(0);
+    }
+};
+
+using IQ4_XS = XS<IQ4>;
+using Odd4 = XS<Odd>;
+
 // Twice an FP4 number is an integer from -12 to 12.
-struct NVFP4 : Defaults {
-    static constexpr int SPAN = 16, RUN = 16, BYTES = 18, ZERO = 12, MAX_CODE = 12;
+struct FP4 : Defaults {
+    static constexpr int MAX_CODE = 12;
     static constexpr Byte CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+};
+
+struct MXFP4 : FP4 {
+    static constexpr int BYTES = 17, CENTRE = 12, PAIRS = 0;  // an odd first byte is a field of its own
+
+    static INLINE Ints codes(Lanes rows, unsigned, int j) {
+        return look_up(CODES, rows.bits<4>(1 + j % 4 * WORD, j & 4));
+    }
+    static INLINE Vec scale(Lanes rows, unsigned) {
+        return as_float(load_bytes(rows.brick + rows.first) << 23) * splat(0.5f);
+    }
+};
+
+struct NVFP4 : FP4 {
+    static constexpr int SPAN = 16, RUN = 16, BYTES = 18, ZERO = 12;
 
     static INLINE Ints codes(Lanes rows, unsigned span, int j) {
         return look_up(CODES, rows.bits<4>(2 + j * WORD, 4 * span));
@@ -167,7 +213,7 @@ struct Shape {
 
     // With narrow sums two int16 share a run: for 4-bit codes each gets at most 16 * 15 * 127, and CENTRE keeps 5 and 6
     // bits in range too. Whole bytes leave no room, so each word's products are widened.
-    static constexpr bool WIDEN_EACH = NARROW_SUMS && Format::WHOLE_BYTES_AT;
+    static constexpr bool WHOLE_BYTES = Format::MAX_CODE >= 127, WIDEN_EACH = NARROW_SUMS && WHOLE_BYTES;
 
     // A span of two runs is zipped, two values at a time. A lane's lower sum is then one run's and its upper the other's,
     // so widening applies both multiples.
@@ -175,6 +221,6 @@ struct Shape {
     static_assert(!ZIPPED || NARROW_SUMS);
 
     // Where the dot product takes signed codes, whole bytes are moved down by this much.
-    static constexpr int LOWERED = SIGNED_CODES && Format::WHOLE_BYTES_AT ? 128 : 0;
+    static constexpr int LOWERED = SIGNED_CODES && WHOLE_BYTES ? 128 : 0;
     static constexpr int ZERO = Format::OFFSETS ? 0 : Format::ZERO - LOWERED;
 };

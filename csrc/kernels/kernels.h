@@ -76,7 +76,7 @@ struct FormatKernels {
     void (*columns_to_shorts)(const Byte* bricks, Size blocks, Size groups, Size first, Word* out, float* scales);
 };
 
-constexpr int FORMATS = 14, F32 = 0, F16 = 1;
+constexpr int FORMATS = 18, F32 = 0, F16 = 1;
 
 struct Mass {
     float total;   // of e^d

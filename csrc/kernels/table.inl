@@ -86,6 +86,7 @@ constexpr Kernels table(const char* name) {
             {plain<Float32>("f32"), plain<Float16>("f16"), plain<BFloat16>("bf16"), plain<Float8>("fp8"),
              packed<Q4_0>("q4_0"), packed<Q5_0>("q5_0"), packed<Q5_1>("q5_1"),
              packed<Q8_0>("q8_0"), packed<Q4_K>("q4_k"), packed<Q5_K>("q5_k"), packed<Q6_K>("q6_k"),
+             packed<IQ4_NL>("iq4_nl"), packed<IQ4_XS>("iq4_xs"), packed<Odd4>("odd4"), packed<MXFP4>("mxfp4"),
              packed<NVFP4>("nvfp4"), packed<Affine<4>>("affine4"), packed<Affine<8>>("affine8")},
             dots, mix, narrow, add, norm, gate, rope, temper, highest, exponentiate,
             {QUICK_SHORTS, key_to_shorts, few_scores, values_to_shorts, weights_to_shorts, short_softmax,

@@ -125,6 +125,7 @@ def test_absurd_numbers(path, sound, field, part, letter, value, message, size):
 def test_every_other_type_is_refused_by_its_name(path, sound):
     content = bytearray(sound[0])
     known = {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}
+    known |= {"Q3_K", "IQ3_S", "IQ4_NL", "IQ4_XS", "MXFP4"}
     for kind in (kind for kind in Type if kind.name not in known):
         struct.pack_into("<I", content, sound[1][QUERY][4], kind)
         path.write_bytes(content)
@@ -184,7 +185,7 @@ def test_a_large_vocabulary_needs_merges_and_few_special_tokens(kind, message):
 def test_another_architecture_is_named_before_its_types(path, oracle):
     writer = set_keys(writer_for(path, oracle), {"general.architecture": "gemma3"})
     refused(
-        finish(writer, {"a": (np.zeros((1, 17), np.uint8), Type.MXFP4)}),
+        finish(writer, {"a": (np.zeros((1, 20), np.uint8), Type.Q4_1)}),
         "'gemma3'; sfumato runs 'diffusion-gemma', 'gemma4', 'llama'",
     )
 

@@ -56,8 +56,8 @@ def error(folder, theirs, backend="reference"):
     llm = sfumato.load(folder, device=device, dtype="float32", backend=backend, context=256)
     ours = llm.logits(PROMPT, CANVAS).cpu()
     assert not llm.fallbacks
-    rows = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)  # rounding may give one of the 8 another expert
-    return ((ours - theirs).abs().max() / theirs.abs().max()).item(), rows.sort().values[-2].item()
+    rows = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)  # rounding may give two of the 8 another expert
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item(), rows.sort().values[-3].item()
 
 
 def refusal(folder):
@@ -165,10 +165,12 @@ def section(**settings):
         ("redhat", weights(group_size=32, strategy="group"), "group_size 32"),
         ("nvidia", section(quant_algo="NVFP4_AWQ"), "NVFP4_AWQ"),
         ("nvidia", section(group_size=32), "group_size 32"),
-        ("mlx4", section(bits=6), "6-bit"),
+        ("mlx4", section(bits=3), "3-bit"),
         ("mlx4", section(bits=[4]), "[4]-bit"),
-        ("mlx4", section(mode="mxfp4", group_size=32), "'mxfp4'"),
-        ("mlx4", section(**{STACK: {"bits": 5, "group_size": 64}}), "5-bit"),
+        ("mlx4", section(mode="mxfp4", group_size=64), "'mxfp4'"),
+        ("mlx4", section(**{STACK: {"bits": 2, "group_size": 64}}), "2-bit"),
+        ("autoround", section(sym=False), "sym False"),
+        ("autoround", section(packing_format="auto_round:auto_awq"), "auto_awq"),
         ("mlx4", section(**{STACK: {"bits": 4, "group_size": 32}}), "group_size 32"),
         ("mlx8", section(**{STACK: {"bits": 4, "group_size": 64}}), f"{STACK}.scales has shape"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from itertools import product
 
 import gguf
 import pytest
@@ -42,9 +43,10 @@ def same(one, other):
     return one.token_ids == other.token_ids and one.confidence == pytest.approx(other.confidence, rel=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "backend"), [*product(KINDS, ["reference", "cpu"]), ("moe", "mlx")])
 def test_logits_equal_transformers(folders, kind, backend):
+    if backend == "mlx":
+        pytest.importorskip("mlx.core", exc_type=ImportError)
     llm = load(folders(kind), backend)
     for parts in (("What?", A), (A, WIDE, "and", B, "?")):
         ids, images = llm.prompt_ids(asking(*parts)), [one for one in parts if not isinstance(one, str)]

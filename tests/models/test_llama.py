@@ -91,6 +91,13 @@ def test_triton_equals_transformers(tmp_path, name, in_gguf):
     assert error(load(path, "triton"), model, IDS[:20]) < (5e-3 if in_gguf or torch.cuda.is_available() else 1e-4)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_mlx_equals_transformers(tmp_path, name):
+    pytest.importorskip("mlx.core", exc_type=ImportError)
+    (model := named_model(name)).save_pretrained(tmp_path)
+    assert error(load(tmp_path, "mlx"), model) < 1e-4
+
+
 @pytest.mark.parametrize(("backend", "bound"), [("reference", 1e-4), ("cpu", 0.05)])
 def test_types_may_differ_between_stacked_matrices(tmp_path, backend, bound):
     types = {"q_proj": "q4_k", "k_proj": "f16", "v_proj": "q6_k", "gate_proj": "q5_k", "up_proj": "q8_0"}

@@ -65,7 +65,7 @@ def tolerance(format):
 
 def exactness(format):
     """Of self-conditioning, whose matmul may be in int16 if the embedding is packed."""
-    return 1e-5 if format in PLAIN else 1e-3
+    return 1e-5 if format in PLAIN else 2e-3 if format == "mxfp4" else 1e-3  # its few scales all round one way
 
 
 @pytest.mark.parametrize("quantize", [None, "q4_0"])

@@ -4,6 +4,7 @@ from dataclasses import fields
 
 import pytest
 import torch
+from blocks import any_blocks
 
 from sfumato.ops import Ops, Routes
 from sfumato.quant import FORMATS, Adapted, Blocks, Mixed, concatenate, moved, pack, unpack
@@ -15,18 +16,6 @@ PACKED = sorted(FORMATS.keys() - {"bf16", "f16"})
 # Rows that take a narrow and a padded panel where the block allows it, and an odd number of the longest blocks.
 WIDTHS = {32: (96, 256), 64: (192, 256), 256: (768,)}
 SHAPED = [(format, width) for format in PACKED for width in WIDTHS[FORMATS[format].values]]
-
-
-def arbitrary(format, *shape):
-    """Random bytes reach every code, multiple and sign, as an encoder's output does not."""
-    generator, (values, size, floats, *_) = torch.Generator().manual_seed(0), FORMATS[format]
-    data = torch.randint(256, (*shape[:-1], shape[-1] // values, size), dtype=torch.uint8, generator=generator)
-    scales = torch.randn(*data.shape[:-1], 2, generator=generator)
-    if format == "nvfp4":
-        data[..., floats] = (scales**5).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-        return Blocks(format, data, torch.rand(*shape[:-1], 1, generator=generator))
-    data[..., floats] = (scales / 100).half().view(torch.uint8)[..., : floats.stop - floats.start]
-    return Blocks(format, data)
 
 
 def ready(ops, weight):
@@ -43,7 +32,7 @@ def error(ours, theirs):
 @pytest.mark.parametrize("rows", [(5,), (3, 5)])
 def test_panels_unpack_to_the_same_values_however_they_were_sliced(format, width, rows, monkeypatch):
     monkeypatch.setattr(layout, "MAX_SLICE", 2 * width)
-    blocks = arbitrary(format, *rows, width)
+    blocks = any_blocks(format, *rows, width)
     panels = layout.Panels.of(blocks, span=2 if len(rows) == 1 else 16)
     assert panels.shape == blocks.shape
     for index in (slice(None), 1, torch.tensor([2, 0])):
@@ -55,13 +44,16 @@ def test_panels_unpack_to_the_same_values_however_they_were_sliced(format, width
 @pytest.mark.parametrize("format", PACKED)
 def test_panels_take_the_size_of_the_file_at_the_real_widths(format):
     for width in (width for width in (704, 2112, 2816, 4096) if width % FORMATS[format].values == 0):
-        blocks = arbitrary(format, 2, width)
-        assert layout.Panels.of(blocks, 2).nbytes <= (1.01 if format == "q6_k" else 1) * blocks.nbytes
+        blocks = any_blocks(format, 2, width)
+        assert (
+            layout.Panels.of(blocks, 2).nbytes
+            <= {"q6_k": 1.01, "mxfp4": 1.06 if width % 128 else 1}.get(format, 1) * blocks.nbytes
+        )
 
 
 @pytest.mark.parametrize(("format", "width"), SHAPED)
 def test_the_kernels_decode_every_value(triton_ops, format, width):
-    ops, blocks, ids = triton_ops(torch.float32), arbitrary(format, 7, width), torch.tensor([6, 0, 3, 3])
+    ops, blocks, ids = triton_ops(torch.float32), any_blocks(format, 7, width), torch.tensor([6, 0, 3, 3])
     for span in (2, 16) if format.startswith("q5") else (2,):
         panels = layout.Panels.of(moved(blocks, ops.device), span)
         ours, theirs = ops.embed(ids.to(ops.device), panels).cpu(), blocks.unpack(ids)

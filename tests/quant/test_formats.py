@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from blocks import any_blocks
 
 from sfumato import OptionError
 from sfumato.models import slots
@@ -9,6 +10,8 @@ from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
 from sfumato.quant import (
     FORMATS,
     MIXES,
+    NARROW,
+    STORED,
     Blocks,
     Mixed,
     bytes_a_value,
@@ -19,9 +22,10 @@ from sfumato.quant import (
     stack,
     take,
     unpack,
+    widened,
 )
 
-GGUF = [format for format in FORMATS if format.startswith("q")] + ["bf16", "f16"]
+GGUF = [format for format in STORED if format.startswith(("q", "iq"))] + ["mxfp4", "bf16", "f16"]
 ALL = [*FORMATS, "fp8"]
 
 
@@ -37,10 +41,17 @@ def plain(weight):
 
 @pytest.mark.parametrize("format", GGUF)
 def test_any_bytes_decode_as_in_gguf_py(format):
-    data = torch.randint(256, (50, 3, FORMATS[format].bytes), generator=torch.Generator().manual_seed(0)).byte()
+    data = torch.randint(256, (50, 3, STORED[format].bytes), generator=torch.Generator().manual_seed(0)).byte()
     with np.errstate(all="ignore"):
         theirs = gguf.dequantize(data.flatten(1).numpy(), gguf.GGMLQuantizationType[format.upper()])
     torch.testing.assert_close(plain(Blocks(format, data)), torch.from_numpy(theirs), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", NARROW)
+def test_widening_changes_no_value(format):
+    narrow = any_blocks(format, 3, 5, 512)
+    assert is_finite(narrow) and widened(narrow).format == NARROW[format].wider
+    assert torch.equal(plain(widened(narrow)), plain(narrow))
 
 
 @pytest.mark.parametrize("format", ["q4_0", "q5_0", "q5_1", "q8_0"])
@@ -53,7 +64,8 @@ def test_blocks_are_written_as_in_gguf_py(format):
 @pytest.mark.parametrize(
     ("formats", "most"),
     [
-        (["q4_0", "q4_k", "nvfp4", "affine4"], 0.1),
+        (["q4_0", "q4_k", "nvfp4", "affine4", "iq4_nl", "iq4_xs"], 0.1),
+        (["mxfp4", "odd4"], 0.14),
         (["q5_0", "q5_1", "q5_k"], 0.045),
         (["q6_k", "fp8"], 0.028),
         (["q8_0", "affine8", "bf16", "f16"], 0.006),

@@ -60,7 +60,7 @@ def _parts(runner: ModelRunner, prompt: list[int]) -> dict[str, float]:
     metadata, token = runner.prepare([table], 1), torch.tensor([prompt[:1]], device=runner.device)
     kv = runner.storage.views(metadata, causal=True)
     runner.synchronize()
-    with runner.on_device(), timed_by_part(model.ops, runner.synchronize) as seconds:
+    with runner.on_device(), timed_by_part(model.ops, model.ops.synchronize) as seconds:
         start = time.perf_counter()
         model.logits(model.encode(token, metadata.lengths, kv, *model.look_up(token.cpu())))
         runner.synchronize()

@@ -19,7 +19,7 @@ PARTS = {
 
 
 @contextmanager
-def timed_by_part(ops: Ops, wait: Callable[[], None]) -> Iterator[dict[str, float]]:
+def timed_by_part(ops: Ops, wait: Callable[..., None]) -> Iterator[dict[str, float]]:
     """Adds up the seconds of each part while it is open. An op that another op calls counts as the caller's."""
     seconds: dict[str, float] = dict.fromkeys(PARTS, 0.0)
     before, busy = dict(vars(ops)), False
@@ -29,10 +29,9 @@ def timed_by_part(ops: Ops, wait: Callable[[], None]) -> Iterator[dict[str, floa
             nonlocal busy
             if busy:
                 return op(*args)
-            wait()
+            wait(args)
             busy, start = True, time.perf_counter()
-            result = op(*args)
-            wait()
+            wait(result := op(*args))
             busy, seconds[part] = False, seconds[part] + time.perf_counter() - start
             return result
 

@@ -74,7 +74,7 @@ class Bench:
         metadata = runner.prepare([self._table()], model.config.canvas)
         noise = Noise(0, 0, model.config, SamplerConfig(), runner.device)
         canvas, kv = blank_canvas(model, noise.start), runner.storage.views(metadata, causal=False)
-        with runner.on_device(), timed_by_part(model.ops, runner.synchronize) as seconds:
+        with runner.on_device(), timed_by_part(model.ops, model.ops.synchronize) as seconds:
             start = time.perf_counter()
             step(model, canvas, noise.at(0), metadata.lengths, kv)
             runner.synchronize()

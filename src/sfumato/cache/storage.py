@@ -4,7 +4,7 @@ Attention finds its way through block tables and lengths held in tensors: the co
 without a copy and without changing any shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +37,9 @@ class KVStorage:
         dtype: torch.dtype,
         heads_first: bool = False,
         draft_layers: Sequence[AttentionConfig] = (),
+        adopt: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`heads_first` changes how a page lies in memory, and not its shape.
+        """`heads_first` changes how a page lies in memory, and not its shape. `adopt` moves keys or values elsewhere.
 
         A drafter's layers use the global pool's pages, whatever their window. So they are shared, copied and rolled
         back with the model's.
@@ -51,9 +52,11 @@ class KVStorage:
         def allocate(layer: AttentionConfig, sliding: bool) -> tuple[Tensor, Tensor, int | None]:
             page = (layer.kv_heads, PAGE) if heads_first else (PAGE, layer.kv_heads)
             pages = _zeros((2, sizes[sliding], *page, layer.head_size), device, dtype)
-            self.layers.append(pages := pages.transpose(2, 3) if heads_first else pages)
-            self._pools[sliding].append(pages)
-            return pages[0], pages[1], layer.window
+            pages = pages.transpose(2, 3) if heads_first else pages
+            keys, values = map(adopt, pages) if adopt else pages
+            self.layers += (held := [keys, values] if adopt else [pages])
+            self._pools[sliding].extend(held)
+            return keys, values, layer.window
 
         latest, self._parts = {}, []
         for layer in config.layers:
@@ -90,11 +93,11 @@ class KVStorage:
 
     def copy_page(self, sliding: bool, source: int, target: int) -> None:
         for layer in self._pools[sliding]:
-            layer[:, target] = layer[:, source]
+            layer[..., target, :, :, :] = layer[..., source, :, :, :]
 
     def zero_pages(self, sliding: bool, count: int) -> None:
         for layer in self._pools[sliding]:
-            layer[:, :count] = 0
+            layer[..., :count, :, :, :] = 0
 
 
 def cache_bytes(

@@ -61,6 +61,10 @@ class Architecture(ABC, Generic[Config]):
         """Whether a folder's tensor or module is no part of the text model. Any other must have a slot."""
         return False
 
+    def tied_to(self, name: str) -> str | None:
+        """The tensor of which this one is a second use."""
+        return None
+
     def usual_name(self, name: str) -> str:
         """transformers' name for a tensor that another program saved."""
         return name

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sfumato.checkpoint.shards import FLOATS, Entry
 from sfumato.errors import CheckpointError
-from sfumato.quant import FORMATS, FP8, Blocks, Scaled, Weight, allocate, is_finite
+from sfumato.quant import FP8, STORED, Blocks, Scaled, Weight, allocate, is_finite
 
 _RUN = 1 << 17  # bytes reordered at a time, so that the temporaries stay in the cache
 
@@ -24,19 +24,29 @@ class Layout(NamedTuple):
     format: str
     codes: str  # the last part of that tensor's name
     dtype: str  # of the codes
-    packing: int  # codes in one element
+    bits: int  # of a code
     scales: tuple[str, ...]  # in the order in which a block holds them
     group: int | None  # columns that share a scale; None for a whole row
     scale_types: tuple[str, ...] = tuple(FLOATS)
     factor: str | None = None  # one more scale, for the whole matrix
     divides: bool = False
+    zero_bias: int | None = None  # in a transposed layout: how much less than the zero point its `qzeros` hold
 
 
-NVIDIA_FP4 = Layout("NVFP4", "nvfp4", "weight", "U8", 2, ("weight_scale",), 16, ("F8_E4M3",), "weight_scale_2")
+NVIDIA_FP4 = Layout("NVFP4", "nvfp4", "weight", "U8", 4, ("weight_scale",), 16, ("F8_E4M3",), "weight_scale_2")
 REDHAT_FP4 = NVIDIA_FP4._replace(codes="weight_packed", factor="weight_global_scale", divides=True)
-ROW_FP8 = Layout("FP8", "fp8", "weight", "F8_E4M3", 1, ("weight_scale",), None)
-INT4 = Layout("int4", "q4_0", "weight_packed", "I32", 8, ("weight_scale",), 32)
-MLX = {n: Layout(f"MLX {n}-bit", f"affine{n}", "weight", "U32", 32 // n, ("scales", "biases"), 64) for n in (4, 8)}
+ROW_FP8 = Layout("FP8", "fp8", "weight", "F8_E4M3", 8, ("weight_scale",), None)
+INT4 = Layout("int4", "q4_0", "weight_packed", "I32", 4, ("weight_scale",), 32)
+MLX = {
+    ("affine", n, 64): Layout(f"MLX {n}-bit", f"affine{n}", "weight", "U32", n, ("scales", "biases"), 64)
+    for n in (4, 5, 6, 8)
+}
+MLX |= {
+    (mode, bits, group): Layout(f"MLX's {mode}", mode, "weight", "U32", bits, ("scales",), group, ("U8",))
+    for mode, bits, group in (("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16))
+}
+# Its tensors are transposed, and each module has its own bits and group: they are told from the shapes.
+AUTOROUND = Layout("AutoRound", "q4_0", "qweight", "I32", 4, ("scales", "qzeros"), 32, zero_bias=1)
 
 
 class Piece(NamedTuple):
@@ -53,12 +63,14 @@ class Piece(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        stored = self.codes.shape
-        return (*stored[:-1], stored[-1] * self.layout.packing) if self.layout else stored
+        if not self.layout:
+            return self.codes.shape
+        *outer, elements = self.codes.shape if self.layout.zero_bias is None else self.codes.shape[::-1]
+        return (*outer, elements * (32 if "32" in self.layout.dtype else 8) // self.layout.bits)
 
     @property
     def rows(self) -> int:
-        return math.prod(self.codes.shape[:-1])
+        return math.prod(self.shape[:-1])
 
 
 def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
@@ -75,28 +87,47 @@ def gather(pieces: Sequence[Piece], shape: tuple[int, ...]) -> Weight:
         scales = [_finite(piece.scales[0], piece.scales[0].read().float()) for piece in pieces]
         return Scaled(values, torch.cat(scales).view(*shape[:-1], 1))
 
-    block = FORMATS[layout.format]
+    block = STORED[layout.format]
     data = allocate((*shape[:-1], shape[-1] // block.values, block.bytes), torch.uint8)
     for piece, place in zip(pieces, data.view(len(pieces), first.rows, -1), strict=True):
-        _fill_blocks(place.numpy().reshape(-1, block.bytes), piece)
+        fill = _fill_blocks if layout.zero_bias is None else _fill_transposed
+        fill(place.numpy().reshape(-1, block.bytes), piece)
+    if layout.scale_types == ("U8",) and not is_finite(Blocks(layout.format, data)):
+        raise CheckpointError(f"{first.codes.path} is damaged: {first.codes.name} holds NaN or infinity")
     if layout.factor is None:
-        return Blocks(layout.format, data)
+        return Blocks(layout.format, data, torch.ones(*shape[:-1], 1) if layout.format == "nvfp4" else None)
     factors = torch.cat([_factor(piece.factor, layout) for piece in pieces if piece.factor])
     return Blocks(layout.format, data, factors.repeat_interleave(first.rows).view(*shape[:-1], 1))
 
 
 def _fill_blocks(blocks: NDArray[np.uint8], piece: Piece) -> None:
-    """Every block begins with two bytes for each tensor of scales, and ends with its codes."""
-    for n, entry in enumerate(piece.scales):
+    """Every block begins with its share of each tensor of scales, and ends with its codes."""
+    for entry in piece.scales:
         scales = _finite(entry, entry.read())
-        _copy(blocks[:, 2 * n : 2 * n + 2], _bytes(scales if scales.dtype == FP8 else _half(entry, scales)))
-    place = blocks[:, 2 * len(piece.scales) :]
-    codes, width = _bytes(piece.codes.read()), place.shape[1]
-    for at in range(0, len(codes), _RUN):
-        run = codes[at : at + _RUN]
-        _copy(
-            place[at // width : (at + _RUN) // width], run if piece.format == "affine8" else _halves_paired(run, width)
-        )
+        content = _bytes(scales if scales.itemsize == 1 else _half(entry, scales))
+        own, blocks = np.hsplit(blocks, [len(content) // len(blocks)])
+        _copy(own, content)
+    _fill_codes(blocks, _bytes(piece.codes.read()), piece)
+
+
+def _fill_transposed(blocks: NDArray[np.uint8], piece: Piece) -> None:
+    """GPTQ's tensors. With every zero point in the middle, a group is one or more blocks of Q4_0 or Q8_0."""
+    (scales, zeros), layout = piece.scales, piece.layout
+    assert layout and layout.zero_bias is not None and layout.group
+    middle = (1 << layout.bits - 1) - layout.zero_bias
+    if (_bytes(zeros.read()) != (0x11 * middle if layout.bits == 4 else middle)).any():
+        raise CheckpointError(f"{zeros.path}: {zeros.name} is not symmetric, as sfumato needs AutoRound's to be")
+    each = _half(scales, _finite(scales, scales.read())).T.repeat_interleave(layout.group // 32, 1)
+    _copy(blocks[:, :2], _bytes(each[:, : piece.shape[1] // 32].contiguous()))
+    codes = _bytes(piece.codes.read().T.contiguous())
+    _fill_codes(blocks[:, 2:], codes if layout.bits == 4 else codes ^ np.uint8(0x80), piece)
+
+
+def _fill_codes(place: NDArray[np.uint8], codes: NDArray[np.uint8], piece: Piece) -> None:
+    width, paired = place.shape[1], piece.layout is not None and piece.layout.bits == 4
+    for at in range(0, len(place), step := _RUN // width):
+        run = codes[at * width : (at + step) * width]
+        _copy(place[at : at + step], _halves_paired(run, width) if paired else run)
 
 
 def _halves_paired(codes: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from sfumato.checkpoint.architecture import Architecture, Config
@@ -11,7 +12,7 @@ from sfumato.checkpoint.layouts import Layout, Piece
 from sfumato.checkpoint.schemes import Scheme
 from sfumato.checkpoint.shards import FLOATS, Entry
 from sfumato.errors import OptionError
-from sfumato.quant import FORMATS
+from sfumato.quant import STORED
 
 # Scales for activations and for a cache in FP8, neither of which is rounded that way here; and a copy of the shape.
 _UNUSED = {"input_scale", "input_global_scale", "k_scale", "v_scale", "weight_shape"}
@@ -46,6 +47,10 @@ def sort_tensors(
     for name, source in ((architecture.usual_name(name), source) for name, source in named):
         if not architecture.is_unused(config, name) and sources.setdefault(name, source) is not source:
             raise OptionError(f"{name} is there twice, in different layouts")
+    # AutoRound unties what a model shares, and rounds each copy. Either stands for the same matrix.
+    untied = [name for name, one in sources.items() if (own := one.pieces[0].layout) and own.zero_bias is not None]
+    for name in (name for name in untied if architecture.tied_to(name) in sources):
+        del sources[name]
     return sources
 
 
@@ -80,17 +85,32 @@ def _packed(module: str, fields: dict[str, Entry], layouts: tuple[Layout, ...]) 
         return entry
 
     codes = take(layout.codes, (layout.dtype,))
-    scales = tuple(take(field, layout.scale_types) for field in layout.scales)
+    scales = tuple(take(field, ("I32",) if field == "qzeros" else layout.scale_types) for field in layout.scales)
     factor = take(layout.factor, tuple(FLOATS)) if layout.factor else None
     if fields:  # zero points or a column order, say: to pass over them would give wrong weights
         raise OptionError(f"{fields[min(fields)].name} is no part of {layout.title} as sfumato reads it")
+    if layout.zero_bias is not None:
+        return _transposed(codes, layout, scales)
     piece = Piece(codes, layout, scales, factor)
     _check_shapes(piece, layout)
     return piece
 
 
+def _transposed(codes: Entry, layout: Layout, scales: tuple[Entry, ...]) -> Piece:
+    """Codes are [in * bits / 32, out], scales [groups, out] and zeros [groups, out * bits / 32]."""
+    shapes = [one.shape for one in (codes, *scales)]
+    for bits, group in product((4, 8), (32 << n for n in range(12))):
+        piece = Piece(codes, layout._replace(format=f"q{bits}_0", bits=bits, group=group), scales)
+        if len(codes.shape) == 2 and all(codes.shape) and piece.shape[1] % 32 == 0:
+            out, groups = piece.shape[0], -(-piece.shape[1] // group)
+            if shapes[1:] == [(groups, out), (groups, out * bits // 32)]:
+                return piece
+    given = ", ".join(str(list(shape)) for shape in shapes)
+    raise OptionError(f"{codes.name}, its scales and its zeros ({given}) are not 4 or 8 bits in groups of 32 or more")
+
+
 def _check_shapes(piece: Piece, layout: Layout) -> None:
-    block = FORMATS[layout.format].values if layout.group else 1
+    block = STORED[layout.format].values if layout.group else 1
     if len(piece.codes.shape) < 2 or 0 in piece.shape or piece.shape[-1] % block:
         given = list(piece.codes.shape)
         raise OptionError(

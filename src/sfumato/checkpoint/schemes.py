@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sfumato.checkpoint.files import read_json
-from sfumato.checkpoint.layouts import INT4, MLX, NVIDIA_FP4, REDHAT_FP4, ROW_FP8, Layout
+from sfumato.checkpoint.layouts import AUTOROUND, INT4, MLX, NVIDIA_FP4, REDHAT_FP4, ROW_FP8, Layout
 from sfumato.checkpoint.settings import Json
 from sfumato.errors import OptionError
 
@@ -17,6 +17,7 @@ _COMPRESSED = [
     (("float", 8, "channel", None), ROW_FP8),
     (("int", 4, "group", 32), INT4),
 ]
+_ZERO_BIAS = {"auto_round:auto_gptq": 1, "auto_round:gptq": 1, "auto_round": 0, "auto_round:gptqmodel": 0}
 _CONTAINERS = ("nvfp4-pack-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
 
 
@@ -48,10 +49,24 @@ def _from_config(root: Json, ignores: Callable[[str], bool]) -> Scheme:
         return _compressed_tensors(section)
     if method in ("modelopt", "modelopt_fp4") or (method is None and "quant_algo" in section):
         return _modelopt(_object(section.get("quantization", section)))
+    if method in ("auto-round", "intel/auto-round"):
+        return _autoround(section)
     if method is None and "bits" in section:
         return _mlx(section, ignores)
     detail = " in blocks" if section.get("weight_block_size") else ""
-    raise _refusal(f"quant_method {method!r:.40}{detail}", "compressed-tensors, modelopt and MLX")
+    raise _refusal(f"quant_method {method!r:.40}{detail}", "compressed-tensors, modelopt, AutoRound and MLX")
+
+
+def _autoround(section: Json) -> Scheme:
+    packing = section.get("packing_format", section.get("backend", "auto_round:auto_gptq"))
+    if not (isinstance(packing, str) and packing in _ZERO_BIAS):
+        raise _refusal(f"AutoRound's packing_format {packing!r:.40}", "its GPTQ packings")
+    if not section.get("sym", True) or section.get("data_type", "int") != "int" or section.get("bits") not in (4, 8):
+        found = ", ".join(f"{key} {section.get(key)!r:.20}" for key in ("bits", "data_type", "sym"))
+        raise _refusal(f"AutoRound with {found}", "its symmetric integers of 4 and 8 bits")
+    if rotated := [key for key in section if section[key] and ("rotation" in key or "hadamard" in key)]:
+        raise _refusal(f"AutoRound's {rotated[0]:.40}", "weights that need no rotation")
+    return Scheme((AUTOROUND._replace(zero_bias=_ZERO_BIAS[packing]),), {})
 
 
 def _modelopt(section: Json) -> Scheme:
@@ -96,11 +111,13 @@ def _mlx(section: Json, ignores: Callable[[str], bool]) -> Scheme:
 
 def _mlx_layouts(settings: Json) -> tuple[Layout, ...]:
     """The defaults are MLX's own. A module's entry does not inherit from the model's."""
-    mode, bits, group = settings.get("mode", "affine"), settings.get("bits", 4), settings.get("group_size", 64)
-    if mode != "affine" or bits not in (4, 8) or group != 64:
+    mode = settings.get("mode", "affine")
+    _, bits, group = next((key for key in MLX if key[0] == mode), (mode, 4, 64))
+    bits, group = settings.get("bits", bits), settings.get("group_size", group)
+    if not (layouts := tuple(layout for key, layout in MLX.items() if key == (mode, bits, group))):
         found = f"MLX's {bits!r:.20}-bit {mode!r:.20} with group_size {group!r:.20}"
-        raise _refusal(found, "its 4- and 8-bit 'affine' in groups of 64")
-    return (MLX[bits],)
+        raise _refusal(found, "its 'affine' of 4, 5, 6 and 8 bits in groups of 64, mxfp4, mxfp8 and nvfp4")
+    return layouts
 
 
 def _object(section: Any) -> Json:

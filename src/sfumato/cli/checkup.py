@@ -19,7 +19,7 @@ from sfumato.loading.loader import Loader
 from sfumato.loading.memory import Footprint
 from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
 from sfumato.models.gemma4 import Gemma4Config, gemma_attention
-from sfumato.ops import Formats, Ops, choose_ops
+from sfumato.ops import Formats, Ops, choose_ops, mlx
 from sfumato.ops.cases import cases_for, run_case
 
 # Rows of 256 take every block format.
@@ -50,7 +50,12 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
             else replace(config, vocab=SMALL.vocab, hidden=SMALL.hidden, mlp_width=SMALL.mlp_width)
         )
         small = replace(small, shared_mlp_width=0) if isinstance(small, Gemma4Config) else small
-        ops = choose_ops(loader.backend, loader.device, loader.dtype, small, formats)
+        try:
+            ops = choose_ops(loader.backend, loader.device, loader.dtype, small, formats)
+        except mlx.Disagreement as error:
+            failures.append(f"{error}, so the cpu back end runs instead")
+            loader.backend = None
+            ops = choose_ops(None, loader.device, torch.float32, small, formats)
         failures.extend(f"{op} failed the check at load, and runs in plain PyTorch" for op in ops.fallbacks)
         with torch.cuda.device(ops.device if ops.device.type == "cuda" else -1):
             results = [(case.op, run_case(case, ops)) for case in cases_for(small, formats, ops.device, ops.dtype)]
@@ -126,7 +131,7 @@ def _limits(ops: Ops) -> list[str]:
     notes = []
     if ops.name == "reference" and ops.dtype == torch.float32:
         notes.append("this back end is plain PyTorch in float32, so the self-check shows only that it runs")
-    if not torch.cuda.is_available():
+    if not (torch.cuda.is_available() or ops.is_lazy):
         cause = "PyTorch finds no NVIDIA GPU or driver" if torch.version.cuda else "this PyTorch is built without CUDA"
         notes.append(f"triton is not available: {cause}")
     return notes
@@ -135,7 +140,7 @@ def _limits(ops: Ops) -> list[str]:
 def _versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"sfumato": sfumato.__version__, "python": platform.python_version()}
     versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
-    for package in ("triton", "numpy", "tokenizers"):
+    for package in ("triton", "mlx", "numpy", "tokenizers"):
         versions[package] = None
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)

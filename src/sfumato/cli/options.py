@@ -40,7 +40,7 @@ _MODEL_HELP = "A folder, a .gguf file, owner/name, owner/name:Q4_K_M, or mini."
 Model = Annotated[str | None, _model(metavar="NAME", help=_MODEL_HELP, autocompletion=model_names)]
 Device = Annotated[str | None, _model(metavar="NAME", help="cpu, cuda, cuda:N or mps. Default: a CUDA card, if any.")]
 Dtype = Annotated[str | None, _model(metavar="NAME", help="The number type, such as float32 or bfloat16.")]
-Backend = Annotated[str | None, _model(metavar="NAME", help="reference, cpu or triton. Default: the fastest.")]
+Backend = Annotated[str | None, _model(metavar="NAME", help="reference, cpu, triton or mlx. Default: the fastest.")]
 Context = Annotated[int | None, _model(metavar="N", help="Tokens of prompt and reply. Default: all that fit.")]
 Threads = Annotated[int | None, _model(metavar="N", help="CPU threads.")]
 Quantize = Annotated[str | None, _model(metavar="NAME", help="Pack the weights while loading, as in q4_0 or q8_0.")]

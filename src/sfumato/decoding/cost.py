@@ -10,7 +10,7 @@ import torch
 
 from sfumato.models import DraftConfig, Model, slots
 from sfumato.ops.expert_cache import BUS_BYTES_A_SECOND, CANVAS_REACH
-from sfumato.quant import FORMATS, Adapted, Role, Weight, format_of
+from sfumato.quant import STORED, Adapted, Role, Weight, format_of
 from sfumato.runners.model_runner import padded_rows
 
 
@@ -32,6 +32,7 @@ RATES = {
     "avxvnni": Rates(270, 70, 13),
     "neon": Rates(200, 45, 20),
     "i8mm": Rates(250, 30, 13),
+    "mlx": Rates(5_000, 5_000, 200),  # between what is reported of an M3 Pro and of an M5 Max
     "gpu": Rates(200_000, 100_000, 900),
 }
 _DESKTOP_MEMORY, _SERVER_MEMORY = 70, 5  # GB/s: all that two channels give, and what larger machines have for each core
@@ -56,7 +57,7 @@ class PassCost:
     def __init__(self, model: Model, threads: int | None = None) -> None:
         self._config, ops = model.config, model.ops
         self._weights = _WEIGHTS.get(model) or _WEIGHTS.setdefault(model, _weights_of(model))
-        self._on_cpu, self._graphs = ops.device.type == "cpu", ops.capturable
+        self._on_cpu, self._graphs = ops.device.type == "cpu" and not ops.is_lazy, ops.capturable
         self._host_share = model.expert_cache.host_share if model.expert_cache else 0
         self._threads = threads = threads or torch.get_num_threads()
         if self._on_cpu:
@@ -64,7 +65,7 @@ class PassCost:
             memory = min(own.memory * threads, max(_DESKTOP_MEMORY, _SERVER_MEMORY * threads))
             self.rates = Rates(own.packed * threads, own.plain * threads, memory)
         else:
-            self.rates = RATES["gpu"]
+            self.rates = RATES["mlx" if ops.is_lazy else "gpu"]
         self.seconds = lru_cache(partial(self.at_rates, self.rates))
 
     @property
@@ -110,7 +111,7 @@ def _weights_of(model: Model) -> list[_Weights]:
         if role:
             base = weight.base if isinstance(weight, Adapted) else weight
             format = format_of(getattr(base, "parts", [base])[0])
-            kind = format in FORMATS and format not in ("bf16", "f16", "fp8"), role
+            kind = format in STORED and format not in ("bf16", "f16", "fp8"), role
             values[kind] += math.prod(weight.shape)
             sizes[kind] += weight.nbytes
     return [_Weights(values[kind], sizes[kind], *kind) for kind in values]

@@ -1,6 +1,7 @@
 """From a model's name to a runner, in stages, so that the memory plan can be seen before any weight is read."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -9,13 +10,13 @@ import torch
 from sfumato.checkpoint import Checkpoint, is_mini
 from sfumato.checkpoint.adapter import read_adapter
 from sfumato.config import MAX_BATCH, ModelConfig, check_integer
-from sfumato.errors import OptionError
+from sfumato.errors import FallbackWarning, OptionError
 from sfumato.loading.drafter import LOOKUP, DrafterFile, check_is_model, check_name
 from sfumato.loading.find import find
 from sfumato.loading.memory import Footprint, Plan, plan
 from sfumato.loading.vision import VisionFile
 from sfumato.models import adapter_values, check_adapter, check_base, check_tensors, open_checkpoint
-from sfumato.ops import BACKENDS, Ops, check_offloading, choose_device, choose_dtype, choose_ops
+from sfumato.ops import BACKENDS, Ops, check_offloading, choose_device, choose_dtype, choose_ops, mlx
 from sfumato.ops.threads import use_threads
 from sfumato.quant import recipe_for, recipe_named
 
@@ -43,9 +44,16 @@ class Loader:
             raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r:.40}")
         self.model, self.backend, self.context, self.recipe = model, backend, context, recipe_named(quantize)
         self.slots = check_integer("parallel", slots, 1, MAX_BATCH)
-        self.device, self._dtype = choose_device(device, backend), dtype
+        self.device, self._dtype = choose_device(None if backend == "mlx" else device, backend), dtype
         self._device_is_free = device is None and backend != "triton"
-        choose_dtype(dtype, torch.device("cpu"))
+        unasked = backend is None and device is None and mlx.is_apple_silicon() and mlx.is_installed()
+        if backend == "mlx" and not mlx.is_installed():
+            raise OptionError("MLX is not installed: pip install mlx, or on Linux 'mlx[cpu]'")
+        if backend == "mlx" and device not in (None, "mps", "cpu"):
+            raise OptionError(f"the mlx back end does not run on {device}")
+        if choose_dtype(dtype, torch.device("cpu")) != torch.float64 and unasked:
+            self.backend = "mlx"
+        self._backend_is_free = backend is None
         if not isinstance(allow_other_base, bool):
             raise OptionError(f"allow_other_base must be True or False, not {allow_other_base!r:.40}")
         self._allow_other_base = allow_other_base
@@ -62,7 +70,8 @@ class Loader:
 
     @property
     def dtype(self) -> torch.dtype:
-        return choose_dtype(self._dtype, self.device)
+        on_metal = self.backend == "mlx" and mlx.is_apple_silicon()
+        return choose_dtype(self._dtype or ("bfloat16" if on_metal else None), self.device)
 
     def open(self, approve: Callable[[ModelConfig, int | None], None] | None = None) -> Checkpoint:
         """Downloads the model if it has to, and if it will fit. Reads headers, and a few matrices for an adapter."""
@@ -72,6 +81,7 @@ class Loader:
         self._check(checkpoint.path, checkpoint.config)
         if is_mini(checkpoint.path) and self._device_is_free:
             self.device = torch.device("cpu")  # it answers there before a GPU has woken up
+            self.backend = None if self._backend_is_free else self.backend
         check_tensors(checkpoint)
         self.recipe = recipe_for(self.recipe, checkpoint.config)
         for adapter in () if self._allow_other_base else self._adapters:
@@ -84,7 +94,7 @@ class Loader:
         return checkpoint
 
     def footprint(self, checkpoint: Checkpoint) -> Footprint:
-        base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors)
+        base = Footprint.of(checkpoint.config, self.dtype, self.recipe, checkpoint.tensors, self._expected_backend)
         values = sum(adapter_values(adapter, checkpoint.config) for adapter in self._adapters)
         if self.vision:
             self.vision.packed = base.quantised
@@ -95,18 +105,25 @@ class Loader:
     def estimate(self, config: ModelConfig, packed_bytes: int | None) -> Footprint:
         """For a model that has not been downloaded."""
         if packed_bytes is None:
-            return self._with_drafter(Footprint.of(config, self.dtype, recipe_for(self.recipe, config)))
+            return self._with_drafter(
+                Footprint.of(config, self.dtype, recipe_for(self.recipe, config), None, self._expected_backend)
+            )
         return self._with_drafter(Footprint.estimate(config, packed_bytes))
 
     def plan(self, config: ModelConfig, footprint: Footprint, ops: Ops | None = None) -> Plan:
-        if ops is None and self.backend == "reference":
+        if ops is None and self.backend in ("reference", "mlx"):
             ops = Ops(self.device, self.dtype, config.eps)
+            ops.name = self.backend
         return plan(config, footprint, self.device, self.dtype, self.context, ops=ops, slots=self.slots)
 
     def start(self, checkpoint: Checkpoint) -> tuple[Ops, Plan]:
         config, footprint = checkpoint.config, self.footprint(checkpoint)
         self.plan(config, footprint)  # a refusal should not wait for kernels to compile
-        ops = choose_ops(self.backend, self.device, self.dtype, config, footprint.formats)
+        try:
+            ops = choose_ops(self.backend, self.device, self.dtype, config, footprint.formats)
+        except mlx.Disagreement as error:
+            self._leave_mlx(str(error))
+            return self.start(checkpoint)
         planned = self.plan(config, footprint, ops)
         if planned.host_experts:
             check_offloading(ops, config, footprint.formats, bool(planned.cpu_weights))
@@ -115,12 +132,22 @@ class Loader:
             self.vision.fits_on_card = planned.fits_images
         return ops, planned
 
+    @property
+    def _expected_backend(self) -> str:
+        return self.backend or ("triton" if self.device.type == "cuda" else "cpu")
+
+    def _leave_mlx(self, reason: str) -> None:
+        warnings.warn(f"running on the cpu back end: {reason}", FallbackWarning, stacklevel=4)
+        self.backend = self._dtype = None
+
     def _approve(self, config: ModelConfig, packed_bytes: int | None) -> None:
         self._check(self.model, config)
         self.plan(config, self.estimate(config, packed_bytes))
 
     def _check(self, name: object, config: ModelConfig) -> None:
         check_is_model(name, config)
+        if self.backend == "mlx" and (config.masking or self.drafter):
+            self._leave_mlx(f"{'masked models' if config.masking else 'drafters'} do not run on mlx")
         for adapter in self._adapters:
             check_adapter(adapter, config)
         if self._drafter_name is not None and not config.has_causal_pass:

@@ -62,6 +62,8 @@ class VisionFile:
     def load(self, theirs: Ops) -> Tower:
         """With ops of its own, since its norms and its kernels' shapes are its own."""
         config, (name, device, dtype) = self.open(), (theirs.name, theirs.device, theirs.dtype)
+        if theirs.is_lazy:  # it runs once for an image, so it has no second version
+            name, dtype = "", torch.float32
         if device.type == "cuda" and not self.fits_on_card:
             message = "the card has no room left for the vision tower, so the CPU runs it; a smaller context makes room"
             warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -70,7 +72,7 @@ class VisionFile:
             raise OptionError(
                 f"the vision tower needs {need / GIB:.1f} GiB, but the host has {free / GIB:.1f} GiB free"
             )
-        if not config.depth and device == theirs.device:
+        if not config.depth and device == theirs.device and not theirs.is_lazy:
             return Tower(self.checkpoint, theirs, self.packed)
         ops = choose_ops(name or None, device, dtype, config, {"dense": "q8_0"} if self.packed else {})
         return Tower(self.checkpoint, ops, self.packed)

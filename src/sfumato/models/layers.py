@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from sfumato.cache import PagedKVView
 from sfumato.config import AttentionConfig, ModelConfig
-from sfumato.models.rope import RopeTables, frequencies, rope_tables
+from sfumato.models.rope import RopeTables, rope_tables
 from sfumato.ops import ExpertCache, Heads, Operand, Ops, Reader
+from sfumato.ops.reference import frequencies
 from sfumato.quant import Weight
 
 
@@ -150,6 +151,8 @@ class Model(nn.Module):
         return ()
 
     def _rope_tables(self, ids: Tensor, starts: Tensor) -> RopeTables:
+        if self.ops.is_lazy:  # MLX makes its own, from the positions
+            return dict.fromkeys(self.frequencies, (starts, starts))
         positions = (starts[:, None] + torch.arange(ids.shape[1], device=ids.device)).view(-1, 1).float()
         angles = {kind: positions * each for kind, each in self.frequencies.items()}
         return {kind: rope_tables(angle, kind.rope_magnitude) for kind, angle in angles.items()}

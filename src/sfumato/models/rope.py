@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from sfumato.checkpoint.gguf.settings import OwnKeys
@@ -12,14 +11,6 @@ from sfumato.config import AttentionConfig, check_number
 from sfumato.errors import OptionError
 
 RopeTables = dict[AttentionConfig, tuple[Tensor, Tensor]]  # cosines and sines, for each kind of layer
-
-
-def frequencies(kind: AttentionConfig) -> Tensor:
-    """Radians a position, for each pair in a head. Those past `rope_fraction` stand still."""
-    exponents = torch.arange(0, kind.head_size, 2, dtype=torch.float32, device="cpu") / kind.head_size
-    each = 1.0 / kind.rope_base**exponents
-    each[int(kind.rope_fraction * kind.head_size // 2) :] = 0
-    return each / torch.tensor(kind.rope_divisors, device="cpu") if kind.rope_divisors else each
 
 
 def rope_tables(angles: Tensor, magnitude: float) -> tuple[Tensor, Tensor]:

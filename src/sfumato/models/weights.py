@@ -14,9 +14,11 @@ from sfumato.models.layers import Model
 from sfumato.models.registry import family_of, slots
 from sfumato.ops import ExpertCache, Ops, check_formats
 from sfumato.ops.formats import UNPACKED
+from sfumato.ops.mlx.formats import REPACKED
 from sfumato.params import Progress
 from sfumato.quant import (
     FORMATS,
+    NARROW,
     Blocks,
     Mixed,
     Recipe,
@@ -27,6 +29,7 @@ from sfumato.quant import (
     moved,
     pack,
     unpack,
+    widened,
 )
 
 
@@ -54,7 +57,7 @@ def build(
     return model
 
 
-def held_format(stored: str, slot: Slot, dtype: torch.dtype, recipe: Recipe) -> str | None:
+def held_format(stored: str, slot: Slot, dtype: torch.dtype, recipe: Recipe, backend: str = "") -> str | None:
     """The packed format that a stored matrix has in memory, or None for plain values of `dtype`.
 
     `recipe` packs what the file left unpacked. Nothing is ever rounded twice.
@@ -64,6 +67,8 @@ def held_format(stored: str, slot: Slot, dtype: torch.dtype, recipe: Recipe) -> 
     role, width = slot.packed_as or slot.role, slot.shape[-1]
     if role is None or (slot.role == "embedding" and stored == "fp8"):  # an FP8 head would round the final states too
         return None
+    if stored in NARROW and not (backend == "mlx" and stored in REPACKED):
+        return NARROW[stored].wider
     if stored not in UNPACKED:
         return stored
     if role in recipe:
@@ -81,7 +86,9 @@ def _held(weight: Weight, slot: Slot, ops: Ops, recipe: Recipe) -> Weight:
     if slot.holds_ids or slot.keeps_float32:
         return unpack(weight, torch.int64 if slot.holds_ids else torch.float32).to(ops.device)
     weight = weight if slot.on_host else moved(weight, ops.device)
-    format = held_format(format_of(weight), slot, ops.dtype, recipe)
+    format = held_format(format_of(weight), slot, ops.dtype, recipe, ops.name)
+    if isinstance(weight, Blocks) and format not in (None, weight.format):
+        weight = widened(weight) if weight.format in NARROW else weight
     if slot.on_host and format in (None, format_of(weight)):  # no kernel reads it, so it is not copied to be aligned
         return weight if format else unpack(weight, ops.dtype)
     if format is None:

@@ -1,4 +1,4 @@
-"""The model's arithmetic, three times over: in PyTorch (`reference`), in C++ (`cpu`) and in Triton (`triton`)."""
+"""The model's arithmetic, four times over: in PyTorch (`reference`), C++ (`cpu`), Triton (`triton`) and MLX (`mlx`)."""
 
 from sfumato.ops.choose import BACKENDS, check_offloading, choose_dtype, choose_ops, default_backend, has_half_cache
 from sfumato.ops.devices import check_formats, choose_device, shares_host_memory

@@ -6,11 +6,12 @@ import torch
 
 from sfumato.config import ModelConfig
 from sfumato.errors import FallbackWarning, OptionError
+from sfumato.ops import mlx
 from sfumato.ops.devices import check_formats
 from sfumato.ops.formats import Formats, any_quantised, named
 from sfumato.ops.reference import Ops
 
-BACKENDS = ("reference", "cpu", "triton")
+BACKENDS = ("reference", "cpu", "triton", "mlx")
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
 
 
@@ -78,6 +79,8 @@ def _start(name: str, device: torch.device, dtype: torch.dtype, config: ModelCon
         from sfumato.ops.cpu import CpuOps
 
         return CpuOps(device, dtype, config.eps, half_cache=has_half_cache(config, any_quantised(formats)))
+    if name == "mlx":
+        return mlx.start(dtype, config, formats)
     if name == "triton":
         from sfumato.ops.triton import start
 

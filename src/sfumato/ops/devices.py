@@ -10,14 +10,14 @@ from sfumato.errors import FallbackWarning, OptionError
 
 _TARGET = re.compile(r"(sm|compute)_([0-9]+)([af]?)")
 _JETSONS = {53, 62, 72, 87, 101}  # these share no binaries with other cards
-_NEED_FLOAT8 = {"fp8", "nvfp4"}  # NVFP4's scales are FP8
+_NEED_FLOAT8 = {"fp8", "nvfp4", "mxfp8"}  # NVFP4's scales are FP8
 
 
 def choose_device(name: str | torch.device | None, backend: str | None = None) -> torch.device:
-    """By default the first card that works, or else the CPU: on a Mac that has kernels, and `mps` has none."""
+    """By default the first card that works, or else the CPU: on a Mac it hosts MLX, and `mps` has no kernels."""
     cards = [f"cuda:{i}" for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     if name is None:
-        return torch.device("cpu" if backend == "cpu" else _first_working(cards))
+        return torch.device("cpu" if backend in ("cpu", "mlx") else _first_working(cards))
     present = ["cpu", *cards, *["mps"] * torch.backends.mps.is_available()]
     wanted = {"cuda": "cuda:0", "cpu:0": "cpu", "mps:0": "mps"}.get(str(name), str(name))
     if wanted not in present:

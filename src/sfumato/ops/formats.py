@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from sfumato.quant import FORMATS, Role, bytes_a_value
+from sfumato.quant import STORED, Role, bytes_a_value
 
 # One format for each role, as in a recipe, or several, as in most files. A role that is absent is unpacked.
 Formats = Mapping[Role | None, str | Collection[str]]
@@ -26,7 +26,7 @@ def any_quantised(formats: Formats) -> bool:
 
 
 def block_of(format: str | None) -> int:
-    return FORMATS[format].values if format in FORMATS else 1
+    return STORED[format].values if format in STORED else 1
 
 
 def occurring(formats: Formats, role: Role, width: int, down: bool = False) -> list[str]:

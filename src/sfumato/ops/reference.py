@@ -5,13 +5,14 @@ so that the model is written once for all of them. Nothing here takes a shortcut
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfumato.config import Activation
+from sfumato.config import Activation, AttentionConfig
 from sfumato.ops.types import NOT_FINITE, Heads, Operand, Pages, Pass, Prediction, Reader, Routes, Verdict
 from sfumato.quant import Adapted, Mixed, Role, Weight, unpack
 
@@ -26,6 +27,7 @@ class Ops:
     heads_first = False  # whether a page of the cache should hold each head's tokens together
     shortens_canvases = False  # whether a reply that is known to be short gets a canvas of fewer rows
     merges_commits = False  # whether a commit and the next step are quicker as one pass, which reads the weights once
+    is_lazy = False  # whether ops only build a graph, for `evaluated` to run
     untuned: str | None = None  # why the kernels could be quicker here, for the user
 
     def __init__(self, device: torch.device, dtype: torch.dtype, eps: float) -> None:
@@ -58,6 +60,23 @@ class Ops:
     def replayed(self, function: Pass) -> Pass:
         """For a pass of a few rows that makes no host read. The CPU records its calls, and repeats them from C++."""
         return function
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Around a pass. Triton launches on the thread's current GPU, wherever the tensors are."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+    def evaluated(self, *results: Tensor) -> tuple[Tensor, ...]:
+        """The end of a pass. A lazy back end runs it now, with its writes to the cache."""
+        return results
+
+    def synchronize(self, *results: object) -> None:
+        """For honest timings: a GPU returns before its work is done, and a lazy back end before it is begun."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def pool(self, pages: Tensor) -> Tensor:
+        """A layer's keys or its values, as `store` can write to them."""
+        return pages
 
     # Matmuls
 
@@ -104,6 +123,9 @@ class Ops:
 
     def norm(self, x: Tensor, reader: Reader) -> Operand:
         return rms_norm(x, self.eps, reader.gain)
+
+    def unit_norm(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.eps)
 
     def add_and_norm(
         self, x: Tensor, branch: Tensor, gain: Tensor | None, readers: Sequence[Reader], scalar: Tensor | None = None
@@ -216,6 +238,14 @@ class Ops:
 
     def _plain(self, x: Operand) -> Tensor:
         return x if isinstance(x, Tensor) else unpack(x, self.dtype)
+
+
+def frequencies(kind: AttentionConfig) -> Tensor:
+    """Radians a position, for each pair in a head. Those past `rope_fraction` stand still."""
+    exponents = torch.arange(0, kind.head_size, 2, dtype=torch.float32, device="cpu") / kind.head_size
+    each = 1.0 / kind.rope_base**exponents
+    each[int(kind.rope_fraction * kind.head_size // 2) :] = 0
+    return each / torch.tensor(kind.rope_divisors, device="cpu") if kind.rope_divisors else each
 
 
 def rms_norm(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:

@@ -37,6 +37,7 @@ class Heads(NamedTuple):
     bias: Tensor | None = None  # [all heads * D], added to the projection
     value_norm: bool = False
     scale: float = 1.0  # of the attention scores; it is folded into the queries
+    kind: AttentionConfig | None = None  # for a back end that needs no tables
 
     @classmethod
     def of(
@@ -50,7 +51,7 @@ class Heads(NamedTuple):
     ) -> "Heads":
         scale = config.head_size**-0.5 if config.scaled else 1.0
         kv_heads = 0 if config.shares_kv else config.kv_heads
-        return cls(config.heads, kv_heads, cos, sin, query_gain, key_gain, bias, config.value_norm, scale)
+        return cls(config.heads, kv_heads, cos, sin, query_gain, key_gain, bias, config.value_norm, scale, config)
 
 
 class Pages(NamedTuple):

@@ -2,7 +2,7 @@
 
 from sfumato.quant.adapted import Adapted
 from sfumato.quant.decode import FP8
-from sfumato.quant.formats import FORMATS, bytes_a_value
+from sfumato.quant.formats import FORMATS, NARROW, STORED, bytes_a_value
 from sfumato.quant.memory import CACHE_LINE, aligned, allocate
 from sfumato.quant.mixes import MIXES, format_in_mix
 from sfumato.quant.packed import Index, Packed, Weight, unpack
@@ -19,6 +19,7 @@ from sfumato.quant.weights import (
     pack,
     stack,
     take,
+    widened,
 )
 
 __all__ = [
@@ -27,7 +28,9 @@ __all__ = [
     "FP8",
     "FP8_MAX",
     "MIXES",
+    "NARROW",
     "RECIPES",
+    "STORED",
     "Adapted",
     "Blocks",
     "Index",
@@ -51,4 +54,5 @@ __all__ = [
     "stack",
     "take",
     "unpack",
+    "widened",
 ]

@@ -7,37 +7,37 @@ better scales, so its files are a little more accurate than these.
 import torch
 from torch import Tensor
 
-from sfumato.quant.decode import FP4_VALUES, FP8
+from sfumato.quant.decode import FP4_VALUES, FP8, IQ4_VALUES, ODD_VALUES, half_power
 
 
 def q4_0(x: Tensor) -> Tensor:
     d, codes = _symmetric(x, 8)
-    return _join(d.half(), fold(codes, 4))
+    return join(d.half(), fold(codes, 4))
 
 
 def q5_0(x: Tensor) -> Tensor:
     d, codes = _symmetric(x, 16)
-    return _join(d.half(), *_q5_fields(codes))
+    return join(d.half(), *q5_fields(codes))
 
 
 def q5_1(x: Tensor) -> Tensor:
     d, m, codes = _affine(x, 31)
-    return _join(d.half(), m.half(), *_q5_fields(codes))
+    return join(d.half(), m.half(), *q5_fields(codes))
 
 
 def q8_0(x: Tensor) -> Tensor:
     d = x.abs().amax(-1, keepdim=True) / 127
-    return _join(d.half(), (x * inverse(d)).round().to(torch.int8))
+    return join(d.half(), (x * inverse(d)).round().to(torch.int8))
 
 
 def q4_k(x: Tensor) -> Tensor:
     head, codes = _with_scales_and_mins(x, 15)
-    return _join(head, _k_nibbles(codes))
+    return join(head, _k_nibbles(codes))
 
 
 def q5_k(x: Tensor) -> Tensor:
     head, codes = _with_scales_and_mins(x, 31)
-    return _join(head, fold(codes >> 4, 1), _k_nibbles(codes & 15))
+    return join(head, fold(codes >> 4, 1), _k_nibbles(codes & 15))
 
 
 def q6_k(x: Tensor) -> Tensor:
@@ -45,8 +45,40 @@ def q6_k(x: Tensor) -> Tensor:
     wanted = _largest(runs)[..., 0] / -32
     d = (_largest(wanted) / -128).half()
     scales = (wanted * inverse(d.float())).round().clamp(-128, 127)
-    codes = _nearest(runs * inverse(scales * d)[..., None] + 32, 63).flatten(-2).unflatten(-1, (2, 128))
-    return _join(fold(codes & 15, 4).flatten(-2), fold(codes >> 4, 2).flatten(-2), scales.to(torch.int8), d)
+    return q6_block(d, scales, _nearest(runs * inverse(scales * d)[..., None] + 32, 63).flatten(-2))
+
+
+def q6_block(d: Tensor, multiples: Tensor, codes: Tensor) -> Tensor:
+    codes = codes.unflatten(-1, (2, 128))
+    return join(fold(codes & 15, 4).flatten(-2), fold(codes >> 4, 2).flatten(-2), multiples.to(torch.int8), d)
+
+
+def iq4_nl(x: Tensor) -> Tensor:
+    d = (_largest(x) / IQ4_VALUES[0]).half()
+    return join(d, fold(_nearest_in(IQ4_VALUES, x * inverse(d.float())), 4))
+
+
+def iq4_xs(x: Tensor, table: tuple[float, ...] = IQ4_VALUES) -> Tensor:
+    runs = x.unflatten(-1, (8, 32))
+    wanted = _largest(runs)[..., 0] / table[0]
+    d = (_largest(wanted) / -32).half()
+    multiples = _nearest(wanted * inverse(d.float()) + 32, 63)
+    return xs_block(d, multiples, _nearest_in(table, runs * inverse((multiples - 32.0) * d)[..., None]))
+
+
+def odd4(x: Tensor) -> Tensor:
+    return iq4_xs(x, ODD_VALUES)
+
+
+def xs_block(d: Tensor, multiples: Tensor, codes: Tensor) -> Tensor:
+    """`multiples` are plus 32, and `codes` are [..., 8, 32]."""
+    return join(d, in_order(multiples >> 4, 2), in_order(multiples & 15, 4), fold(codes, 4).flatten(-2))
+
+
+def mxfp4(x: Tensor) -> Tensor:
+    exponent = ((x.abs().amax(-1, keepdim=True) / 6).log2().round() + 127).clamp(2, 252).to(torch.uint8)
+    sizes = _nearest_in(FP4_VALUES[:8], x.abs() / (2 * half_power(exponent)))
+    return join(exponent, fold(sizes | (x < 0).to(torch.uint8) << 3, 4))
 
 
 def nvfp4(x: Tensor) -> Tensor:
@@ -54,25 +86,35 @@ def nvfp4(x: Tensor) -> Tensor:
     runs, sizes = x.unflatten(-1, (2, 16)), torch.tensor(FP4_VALUES[:8], device=x.device)
     scales = (runs.abs().amax(-1) / 6).clamp(max=448).to(FP8)
     codes = torch.bucketize(runs.abs() * inverse(scales.float())[..., None], (sizes[1:] + sizes[:-1]) / 2)
-    return _join(scales, fold((codes + 8 * (runs < 0)).to(torch.uint8).flatten(-2), 4))
+    return join(scales, fold((codes + 8 * (runs < 0)).to(torch.uint8).flatten(-2), 4))
 
 
 def affine4(x: Tensor) -> Tensor:
     d, m, codes = _affine(x, 15)
-    return _join(d.half(), m.half(), fold(codes, 4))
+    return join(d.half(), m.half(), fold(codes, 4))
 
 
 def affine8(x: Tensor) -> Tensor:
     d, m, codes = _affine(x, 255)
-    return _join(d.half(), m.half(), codes)
+    return join(d.half(), m.half(), codes)
+
+
+def affine(bits: int, x: Tensor) -> Tensor:
+    d, m, codes = _affine(x, (1 << bits) - 1)
+    return join(d.half(), m.half(), to_stream(codes, bits))
+
+
+def mxfp8(x: Tensor) -> Tensor:
+    exponent = ((x.abs().amax(-1, keepdim=True) / 448).log2().ceil() + 127).clamp(2, 246).to(torch.uint8)
+    return join(exponent, (x / (2 * half_power(exponent))).to(FP8))
 
 
 def bf16(x: Tensor) -> Tensor:
-    return _join(x.bfloat16())
+    return join(x.bfloat16())
 
 
 def f16(x: Tensor) -> Tensor:
-    return _join(x.half())
+    return join(x.half())
 
 
 def fold(codes: Tensor, bits: int) -> Tensor:
@@ -81,6 +123,23 @@ def fold(codes: Tensor, bits: int) -> Tensor:
     for n, plane in enumerate(rest, 1):
         folded = folded | plane << n * bits
     return folded
+
+
+def in_order(codes: Tensor, bits: int) -> Tensor:
+    """The inverse of `decode.in_order`."""
+    return fold(codes.unflatten(-1, (-1, 8 // bits)), bits)[..., 0]
+
+
+def to_stream(codes: Tensor, bits: int) -> Tensor:
+    if 8 % bits == 0:
+        return in_order(codes, bits)
+    runs = codes.unflatten(-1, (-1, 8))
+    data = runs.new_zeros(*runs.shape[:-1], bits)
+    for n, (byte, shift) in enumerate(divmod(n * bits, 8) for n in range(8)):
+        data[..., byte] |= runs[..., n] << shift
+        if shift + bits > 8:
+            data[..., byte + 1] |= runs[..., n] >> 8 - shift
+    return data.flatten(-2)
 
 
 def inverse(scales: Tensor) -> Tensor:
@@ -105,7 +164,7 @@ def _with_scales_and_mins(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
     (d, scales), (m, mins) = _six_bits((high - low) / top), _six_bits(-low)
     codes = _nearest((runs + (mins * m.float())[..., None]) * inverse(scales * d.float())[..., None], top)
     borrowed = [own[..., :4] | own[..., 4:] >> 4 << 6 for own in (scales, mins)]
-    return _join(d, m, *borrowed, scales[..., 4:] & 15 | mins[..., 4:] << 4), codes.flatten(-2)
+    return join(d, m, *borrowed, scales[..., 4:] & 15 | mins[..., 4:] << 4), codes.flatten(-2)
 
 
 def _six_bits(wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,8 +172,8 @@ def _six_bits(wanted: Tensor) -> tuple[Tensor, Tensor]:
     return unit, _nearest(wanted * inverse(unit.float()), 63)
 
 
-def _q5_fields(codes: Tensor) -> tuple[Tensor, Tensor]:
-    return fold((codes >> 4).unflatten(-1, (4, 8)), 1)[..., 0], fold(codes & 15, 4)
+def q5_fields(codes: Tensor) -> tuple[Tensor, Tensor]:
+    return in_order(codes >> 4, 1), fold(codes & 15, 4)
 
 
 def _k_nibbles(codes: Tensor) -> Tensor:
@@ -130,5 +189,10 @@ def _nearest(x: Tensor, top: int) -> Tensor:
     return (x + 0.5).clamp(0, top).to(torch.uint8)
 
 
-def _join(*fields: Tensor) -> Tensor:
+def _nearest_in(rising: tuple[float, ...], x: Tensor) -> Tensor:
+    table = torch.tensor(rising, dtype=torch.float32, device=x.device)
+    return torch.bucketize(x.contiguous(), (table[1:] + table[:-1]) / 2).to(torch.uint8)
+
+
+def join(*fields: Tensor) -> Tensor:
     return torch.cat([field.view(torch.uint8) for field in fields], dim=-1)

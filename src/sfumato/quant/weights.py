@@ -10,7 +10,7 @@ from torch import Tensor
 from sfumato.errors import OptionError
 from sfumato.quant.decode import FP8
 from sfumato.quant.encode import inverse
-from sfumato.quant.formats import FORMATS
+from sfumato.quant.formats import FORMATS, NARROW, STORED
 from sfumato.quant.memory import allocate
 from sfumato.quant.packed import Index, Packed, Weight, unpack
 
@@ -34,14 +34,14 @@ class Blocks(Packed):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.data.shape[:-2], self.data.shape[-2] * FORMATS[self.format].values))
+        return torch.Size((*self.data.shape[:-2], self.data.shape[-2] * STORED[self.format].values))
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes + (0 if self.factors is None else self.factors.nbytes)
 
     def unpack(self, index: Index) -> Tensor:
-        values = FORMATS[self.format].decode(self.data[index]).flatten(-2)
+        values = STORED[self.format].decode(self.data[index]).flatten(-2)
         return values if self.factors is None else values * self.factors[index]
 
 
@@ -97,7 +97,8 @@ def pack(weight: Tensor, format: str) -> Packed:
     if format == "fp8":
         values, scales = zip(*(_to_fp8(rows.float()) for rows in slices), strict=True)
         return Scaled(torch.cat(values).view(FP8).view(weight.shape), torch.cat(scales).view(*outer, 1))
-    block, size, _, _, encode = FORMATS[format]
+    (block, size, *_), encode = STORED[format], STORED[format].encode
+    assert encode
     if width % block:
         raise OptionError(f"{format} needs rows that are a multiple of {block} long; this model has rows of {width}")
     factors = None
@@ -112,6 +113,20 @@ def pack(weight: Tensor, format: str) -> Packed:
         wide = rows.float() if factors is None else rows * inverse(factors.view(-1, 1)[here])
         data[here] = encode(wide.view(len(rows), -1, block))
     return Blocks(format, data.view(*outer, -1, size), factors)
+
+
+def widened(weight: Blocks) -> Blocks:
+    """One of a `NARROW` format, in its wider one."""
+    narrow, (*outer, width) = NARROW[weight.format], weight.shape
+    wide, rows = FORMATS[narrow.wider], weight.data.flatten(0, -3)
+    shape = len(rows), width // wide.values, wide.bytes
+    data, step = (
+        allocate(shape) if rows.is_cpu else rows.new_empty(shape),
+        max(1, _SLICE * (1 if rows.is_cpu else 16) // width),
+    )
+    for place, some in zip(data.split(step), rows.split(step), strict=True):
+        place.copy_(narrow.widen(some).view_as(place))
+    return Blocks(narrow.wider, data.view(*outer, -1, wide.bytes))
 
 
 def take(weight: Weight, index: Index) -> Weight:
@@ -143,13 +158,21 @@ def is_finite(weight: Weight) -> bool:
     if isinstance(weight, Tensor):
         return all(extreme.isfinite() for extreme in weight.aminmax())
     data, *scales = _tensors(weight)
-    if weight.format != "fp8":
-        data = data[..., FORMATS[weight.format].floats]
-    if weight.format in ("fp8", "nvfp4"):  # FP8 has no infinity, and its NaN has every bit set but the sign
-        own = bool(data.amax() < 0xFF and data.view(torch.int8).amax() < 0x7F)
+    floats = data if weight.format == "fp8" else data[..., STORED[weight.format].floats]
+    if weight.format in ("fp8", "nvfp4"):
+        own = _has_no_nan(floats)
+    elif weight.format == "mxfp4":  # a larger exponent overflows
+        own = bool(floats.amax() <= 252)
+    elif weight.format == "mxfp8":
+        own = bool(floats.amax() <= 246) and _has_no_nan(data[..., 1:])
     else:
-        own = is_finite(data.view(torch.bfloat16 if weight.format == "bf16" else torch.float16))
+        own = is_finite(floats.view(torch.bfloat16 if weight.format == "bf16" else torch.float16))
     return own and all(map(is_finite, scales))
+
+
+def _has_no_nan(fp8: Tensor) -> bool:
+    """It has no infinity, and its NaN has every bit set but the sign."""
+    return bool(fp8.amax() < 0xFF and fp8.view(torch.int8).amax() < 0x7F)
 
 
 def _tensors(weight: Weight) -> list[Tensor]:

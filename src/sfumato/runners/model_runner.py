@@ -64,7 +64,8 @@ class ModelRunner:
         self.images = ImageEncoder(tower, model.ops)
         longest = max(self.chunk, *BUDGETS) if self.images.is_available else self.chunk
         self.sizes_with_images = pool_sizes(self.config, context, longest, slots)
-        self.storage = KVStorage(self.config, context, self.sizes_with_images, self.device, *layout, extra)
+        adopt = model.ops.pool if model.ops.is_lazy else None
+        self.storage = KVStorage(self.config, context, self.sizes_with_images, self.device, *layout, extra, adopt)
         self.drafter = DraftRunner(drafter, self.storage) if drafter else None
         self._tapped = self.drafter if drafter and drafter.config.taps else None  # it is part of every causal pass
         self.cache = CacheManager(self.config, sizes, self.storage)
@@ -119,6 +120,7 @@ class ModelRunner:
             run = partial(run, features=self.images.features(token, table.salt))
             inputs = self._causal_inputs([table], [[0] * len(ids)], len(ids))  # per-layer embeddings are the pad's
             result = self._causal(run, *inputs, span=self.config.two_way_images)
+            self.model.ops.evaluated()
         table.ids += [ImageToken(token, token.digest)] * len(ids)
         return result
 
@@ -201,7 +203,7 @@ class ModelRunner:
     @torch.no_grad()
     def head(self, hidden: Tensor) -> Tensor:
         with self.on_device():
-            return self.model.logits(hidden).float()
+            return self.model.ops.evaluated(self.model.logits(hidden))[0].float()
 
     def prepare(self, tables: list[BlockTable], rows: int) -> AttentionMetadata:
         """Reserves the pages for a pass that writes `rows` for each table, and lets experts change places before it."""
@@ -216,13 +218,10 @@ class ModelRunner:
         return NumericalError(f"the model produced NaN or infinity ({ops.name} back end, {ops.dtype})")
 
     def on_device(self) -> AbstractContextManager[object]:
-        """Triton launches on the thread's current GPU, wherever the tensors are."""
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+        return self.model.ops.on_device()
 
     def synchronize(self) -> None:
-        """For honest timings: a GPU returns before its work is done."""
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+        self.model.ops.synchronize()
 
     @property
     def _denoiser(self) -> DiffusionGemma:
@@ -248,7 +247,7 @@ class ModelRunner:
 
     def _prefill_pass(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         self._causal(self.model.prefill, *inputs)
-        return ()
+        return self.model.ops.evaluated()
 
     def _causal(
         self,
@@ -269,8 +268,10 @@ class ModelRunner:
 
     def _forward_pass(self, ids: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         hidden = self._causal(self.model.encode, ids, *rest)
-        with_head = self._graphs and len(ids) == 1 and len(hidden) <= FEW_ROWS
-        return (hidden, self.model.logits(hidden).float()) if with_head else (hidden,)
+        ops = self.model.ops
+        with_head = (ops.is_lazy or (self._graphs and len(ids) == 1)) and len(hidden) <= FEW_ROWS
+        hidden, *logits = ops.evaluated(hidden, *([self.model.logits(hidden)] if with_head else ()))
+        return (hidden, *(one.float() for one in logits))
 
     def step_pass(self, tables: Tensor, lengths: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         """Takes a canvas and a draw, then any tokens to commit first. As one function, its graphs share memory."""
@@ -282,7 +283,7 @@ class ModelRunner:
         else:
             hidden = model.denoise(canvas.ids, canvas.expected, lengths, self.storage.views(metadata, causal=False))
         canvas, outcome = sampling.finish_step(model, canvas, draw, hidden)
-        return (*canvas, *outcome)
+        return model.ops.evaluated(*canvas, *outcome)
 
     def _commit_views(self, metadata: AttentionMetadata, rows: int) -> list[CommitView]:
         after = self.storage.views(metadata._replace(lengths=metadata.lengths + rows), causal=False)

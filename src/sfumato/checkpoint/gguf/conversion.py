@@ -17,7 +17,7 @@ from sfumato.checkpoint.gguf.vocabulary import tokenizer_to_keys
 from sfumato.checkpoint.gguf.writer import write_gguf
 from sfumato.errors import CheckpointError, FallbackWarning
 from sfumato.params import Progress
-from sfumato.quant import FORMATS, Weight, is_finite, pack, take, unpack
+from sfumato.quant import STORED, Weight, is_finite, pack, take, unpack
 
 _SLICE = 1 << 20  # values rounded at a time, unless one expert has more
 
@@ -90,7 +90,7 @@ def _file_type(formats: dict[str, str]) -> int:
 
 def _fitted(stored: Stored, format: str) -> Stored:
     """Rows that are not a whole number of blocks stay unpacked."""
-    if format in PLAIN_BYTES or stored.shape[-1] % FORMATS[format].values == 0:
+    if format in PLAIN_BYTES or stored.shape[-1] % STORED[format].values == 0:
         return stored._replace(format=format)
     return stored if stored.format in PLAIN_BYTES else stored._replace(format="f32")
 

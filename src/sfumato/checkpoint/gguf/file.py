@@ -15,7 +15,7 @@ from sfumato.checkpoint.gguf.names import ROPE_DIVISORS, TensorNames
 from sfumato.checkpoint.gguf.vocabulary import stop_ids_from_keys, tokenizer_from_keys
 from sfumato.config import check_integer
 from sfumato.errors import CheckpointError, OptionError
-from sfumato.quant import FORMATS, Blocks, Weight, allocate, is_finite, take, unpack
+from sfumato.quant import STORED, Blocks, Weight, allocate, is_finite, take, unpack
 
 MAX_PARTS = 1024
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -102,7 +102,7 @@ class GgufFile(Checkpoint):
         if format in _DTYPES:
             weight = flat.view(_DTYPES[format]).view(shape)
         else:
-            weight = Blocks(format, flat.view(*shape[:-1], -1, FORMATS[format].bytes))
+            weight = Blocks(format, flat.view(*shape[:-1], -1, STORED[format].bytes))
         if not is_finite(weight):
             raise CheckpointError(f"{path} is damaged: {name} holds NaN or infinity")
         return weight

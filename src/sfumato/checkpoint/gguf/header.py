@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from sfumato.errors import OptionError
-from sfumato.quant import FORMATS
+from sfumato.quant import STORED
 
 Keys = dict[str, Any]
 
@@ -25,10 +25,10 @@ NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", UINT32: "I", INT32: "i", FLOAT32: "f"
 
 # ggml's numbers for the types of tensors. Those in capitals are here to be refused by name.
 TYPES = {
-    0: "f32", 1: "f16", 2: "q4_0", 3: "Q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    0: "f32", 1: "f16", 2: "q4_0", 3: "Q4_1", 6: "q5_0", 7: "q5_1", 8: "q8_0", 9: "Q8_1", 10: "Q2_K", 11: "q3_k",
     12: "q4_k", 13: "q5_k", 14: "q6_k", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S",
-    20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
-    29: "IQ1_M", 30: "bf16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3",
+    20: "iq4_nl", 21: "iq3_s", 22: "IQ2_S", 23: "iq4_xs", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
+    29: "IQ1_M", 30: "bf16", 34: "TQ1_0", 35: "TQ2_0", 39: "mxfp4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3",
 }  # fmt: skip
 CODES = {format: code for code, format in TYPES.items() if format.islower()}
 PLAIN_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
@@ -83,12 +83,12 @@ def check_ranges(tensors: dict[str, Entry], size: int) -> None:
         others = f" (others are {', '.join(sorted(refused)[1:8])})" if len(refused) > 1 else ""
         raise OptionError(
             f"the tensor {refused[min(refused)]!r:.80} is of type {min(refused)}{others}, which cannot be read; "
-            "use a Q4_K_M, Q5_K_M, Q6_K, Q8_0 or BF16 file"
+            "use an IQ4_XS, Q4_K_M, Q5_K_M, Q6_K, Q8_0 or BF16 file"
         )
     end, last = 0, ""
     for name, (shape, code, offset) in sorted(tensors.items(), key=lambda item: item[1].offset):
         format = TYPES[code]
-        if format not in PLAIN_BYTES and shape[-1] % FORMATS[format].values:
+        if format not in PLAIN_BYTES and shape[-1] % STORED[format].values:
             raise OptionError(f"damaged: {name!r:.80} has rows of {shape[-1]}, which {format.upper()} cannot hold")
         if offset < end:
             raise OptionError(f"damaged: the tensors {last!r:.80} and {name!r:.80} overlap")
@@ -100,7 +100,7 @@ def check_ranges(tensors: dict[str, Entry], size: int) -> None:
 def size_of(shape: tuple[int, ...], format: str) -> int:
     if format in PLAIN_BYTES:
         return math.prod(shape) * PLAIN_BYTES[format]
-    return math.prod(shape) // FORMATS[format].values * FORMATS[format].bytes
+    return math.prod(shape) // STORED[format].values * STORED[format].bytes
 
 
 def _check_magic(start: bytes) -> None:

@@ -116,7 +116,7 @@ def _random(chosen: options.ModelOptions, layers: int | None, prompt_tokens: int
         raise OptionError(f"quantize must be one of {', '.join(names)}, not {chosen.quantize!r:.40}")
     recipe = None if name in ("none", *MIXES) else name
     loader = Loader(**dataclasses.asdict(dataclasses.replace(chosen, quantize=recipe)))
-    gpu = loader.device.type != "cpu"
+    gpu = loader.device.type != "cpu"  # not MLX: a Mac may have no room for all 30 layers
     packing = name if name in (MIXES if gpu else pools.GGUF_MIXES) else loader.recipe
     config, length = synthetic.real_shape(layers or (30 if gpu else 6)), prompt_tokens or (4096 if gpu else 256)
     footprint = synthetic.synthetic_footprint(config, loader.dtype, packing)

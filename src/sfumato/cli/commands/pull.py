@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from sfumato.loading.memory import Plan
 
 # Best first. Q4_K_M is last because of these it alone has 4-bit attention. Only Triton is fast with FP8 and NVFP4.
-# Only releases whose tensor tables are known are chosen unasked.
+# But for MLX's, only releases whose tensor tables are known are chosen unasked.
 _WITHOUT_TRITON = ("Q8_0", "Q4_K_M")
 _WITH_TRITON = ("Q8_0", "nvfp4", "Q4_K_M")
+_WITH_MLX = ("mlx-8bit", "mlx-4bit")  # a GGUF file grows as it is repacked
 
 
 def pull(
@@ -45,9 +46,9 @@ def pull(
     from sfumato.checkpoint import hub
     from sfumato.checkpoint.hub.catalogue import VISION_GB
     from sfumato.models import FAMILIES, DraftConfig, open_checkpoint
-    from sfumato.ops import choose_device
+    from sfumato.ops import choose_device, mlx
 
-    where = choose_device(device)
+    where = None if device is None and mlx.is_apple_silicon() and mlx.is_installed() else choose_device(device)
     if show_list:
         return _list(where)
     known = best_release(where) if release is None else hub.release_named(release)
@@ -101,8 +102,8 @@ def _borrow_tower(model: Path) -> None:
         complain(f"it will read text only until `sfumato pull` is run again: {error}")
 
 
-def best_release(device: "torch.device") -> "Release":
-    """The best that fits with a long context; failing that, the one that comes nearest."""
+def best_release(device: "torch.device | None") -> "Release":
+    """The best that fits with a long context; failing that, the one that comes nearest. None stands for MLX."""
     import torch
 
     from sfumato.checkpoint.hub import RELEASES
@@ -110,7 +111,9 @@ def best_release(device: "torch.device") -> "Release":
     from sfumato.ops import choose_dtype, default_backend
 
     order: tuple[str, ...] = _WITHOUT_TRITON
-    if default_backend(device, choose_dtype(None, device)) == "triton":
+    if device is None:
+        order = _WITH_MLX
+    elif default_backend(device, choose_dtype(None, device)) == "triton":
         order = ("fp8", *_WITH_TRITON) if torch.cuda.get_device_capability(device) >= (8, 9) else _WITH_TRITON
     releases = {one.short: one for one in RELEASES}
     plans = {short: _plan(device, releases[short].packed_bytes) for short in order}
@@ -125,22 +128,25 @@ def best_release(device: "torch.device") -> "Release":
 
 
 def _plan(
-    device: "torch.device", packed_bytes: int | None, formats: Iterable[str] = (), config: ModelConfig | None = None
+    device: "torch.device | None",
+    packed_bytes: int | None,
+    formats: Iterable[str] = (),
+    config: ModelConfig | None = None,
 ) -> "Plan | OptionError":
     """What `load` would make of it."""
     from sfumato.loading.loader import Loader
     from sfumato.models.diffusion_gemma import DiffusionGemmaConfig
     from sfumato.ops import check_formats
 
-    loader, config = Loader(device=str(device)), config or DiffusionGemmaConfig()
+    loader, config = Loader(device=None if device is None else str(device)), config or DiffusionGemmaConfig()
     try:
-        check_formats(device, formats)
+        check_formats(loader.device, formats)
         return loader.plan(config, loader.estimate(config, packed_bytes))
     except OptionError as error:
         return error
 
 
-def _list(device: "torch.device") -> None:
+def _list(device: "torch.device | None") -> None:
     from sfumato.checkpoint.hub import RELEASES, cached
 
     for release in RELEASES:
@@ -154,7 +160,7 @@ def _list(device: "torch.device") -> None:
         _say(f"{release.short:13}{release.gigabytes:.1f} GB, {fit}\n{'':13}{release.name}\n{'':13}{release.trade_off}")
 
 
-def _describe(download: "Download", device: "torch.device") -> None:
+def _describe(download: "Download", device: "torch.device | None") -> None:
     """What does not fit may still be wanted, for `sfumato quantize` or another machine."""
     from sfumato.models import DraftConfig
 

@@ -12,6 +12,7 @@ from sfumato.checkpoint import Stored
 from sfumato.config import ModelConfig
 from sfumato.models import DraftConfig, held_format, slots
 from sfumato.ops.formats import any_quantised
+from sfumato.ops.mlx.formats import REPACKED
 from sfumato.quant import RECIPES, Recipe, Role, bytes_a_value, format_of
 
 
@@ -38,7 +39,12 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, config: ModelConfig, dtype: torch.dtype, recipe: Recipe, tensors: Mapping[str, Stored] | None = None
+        cls,
+        config: ModelConfig,
+        dtype: torch.dtype,
+        recipe: Recipe,
+        tensors: Mapping[str, Stored] | None = None,
+        backend: str = "",
     ) -> Self:
         """From a checkpoint's table of tensors. Without one, the weights are taken to be bfloat16."""
         experts, rest, largest, table, table_read = [0] * len(config.layers), 0, 0, 0, 0
@@ -47,8 +53,8 @@ class Footprint:
         for slot in slots(config):
             for name, shape in slot.parts.items():
                 stored = "bf16" if tensors is None else tensors[name].format
-                held = held_format(stored, slot, dtype, recipe)
-                size = _bytes(shape, held or plain)
+                held = held_format(stored, slot, dtype, recipe, backend)
+                size = _bytes(shape, held or plain, "" if slot.on_host else backend, dtype)
                 if slot.on_host:
                     table, table_read = size, _bytes(shape, stored) * (stored != (held or plain))
                 elif slot.role:
@@ -74,6 +80,11 @@ class Footprint:
         )
 
 
-def _bytes(shape: tuple[int, ...], format: str) -> int:
+def _bytes(shape: tuple[int, ...], format: str, backend: str = "", dtype: torch.dtype = torch.float32) -> int:
+    each = bytes_a_value(format)
+    if backend == "mlx" and format in REPACKED:
+        each = REPACKED[format].bytes_a_value(dtype)
+    elif backend == "triton" and format == "mxfp4" and shape[-1] % 128:  # a narrow panel's scales have 16 bits
+        each = bytes_a_value("q4_0")
     row_scales = 4 * math.prod(shape[:-1]) if format in ("fp8", "nvfp4") else 0
-    return math.ceil(math.prod(shape) * bytes_a_value(format)) + row_scales
+    return math.ceil(math.prod(shape) * each) + row_scales

@@ -42,6 +42,10 @@ def workspace_bytes(
         graphed = 2 * largest + short * largest // config.lookahead + 2 * config.canvas
         total = dtype.itemsize * ((chunk + graphed) * _values_a_row(config) + 2 * logits + short * config.vocab)
         total += 4 * 2 * FEW_ROWS * config.vocab  # the logits that the graphs of 1, 2, 4, 8 and 16 rows hold
+    elif backend == "mlx":  # a canvas of logits a few times over; scores, and one layer's cache gathered
+        gathered = 2 * context * max(kind.kv_heads * kind.head_size for kind in config.layers)
+        scores = min(1 << 26, chunk * context * max(kind.heads for kind in config.layers))
+        total = dtype.itemsize * (2 * chunk * _values_a_row(config) + gathered) + 4 * (5 * logits + 2 * scores)
     else:
         # The reference ops hold a canvas of logits six times over, and a few copies of a slice of weights or of scores.
         scores = chunk * (context + config.lookahead) * max(kind.heads for kind in config.layers)

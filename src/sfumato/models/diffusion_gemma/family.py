@@ -41,6 +41,10 @@ class DiffusionGemmaFamily(Family[DiffusionGemmaConfig]):
     def ignores(self, name: str) -> bool:
         return name.startswith(folder.VISION)
 
+    def tied_to(self, name: str) -> str | None:
+        encoder = "model.encoder.language_model"
+        return _ROOT + name.removeprefix(encoder) if name.startswith(encoder) else None
+
     def model(self, config: DiffusionGemmaConfig, ops: Ops) -> DiffusionGemma:
         return DiffusionGemma(config, ops)
 

@@ -17,7 +17,6 @@ from sfumato.models.gemma4.layers import Stream
 from sfumato.models.layers import KVView, Layer, parameter, plain
 from sfumato.models.rope import RopeTables
 from sfumato.ops import Operand, Ops, Reader
-from sfumato.ops.reference import rms_norm
 from sfumato.quant import Weight, concatenate
 
 
@@ -82,7 +81,7 @@ class DiffusionGemma(Gemma4):
         x = self.embed(ids) + self.ops.mlp(
             normed, self.conditioning_gate_up, self.conditioning_down, self.config.activation
         )
-        return rms_norm(x, self.config.eps)
+        return self.ops.unit_norm(x)
 
     def stack(self, causal: bool) -> list[Layer]:
         return [layer for layer in (causal and self.encoder_layers) or self.layers if isinstance(layer, Layer)]

@@ -7,7 +7,7 @@ import torch
 from sfumato.config import AttentionConfig
 from sfumato.ops.cases.compare import Case
 from sfumato.ops.cases.inputs import Inputs, on
-from sfumato.ops.reference import Ops, rms_norm
+from sfumato.ops.reference import Ops, frequencies, rms_norm
 from sfumato.ops.types import Heads, Operand, Pages
 
 PAGE = 64
@@ -18,19 +18,22 @@ def cases(make: Inputs, kind: AttentionConfig, tokens: int, requests: int, conte
     """After so many cached tokens. By default after none, and after more than the window."""
     rows, format = tokens * requests, make.coarsest("dense")
     size, reader = kind.head_size, make.reader(format)
-    projected, angles = make.normal(rows, sum(kind.widths)), make.normal(rows, size // 2).float()
+    projected = make.normal(rows, sum(kind.widths))
     query_gain, key_gain = (make.gain(size) if kind.qk_norm else None for _ in range(2))
     bias = make.normal(sum(kind.widths)) ** 5 if kind.qkv_bias else None  # a few of Qwen2's are in the hundreds
-    heads = Heads.of(kind, angles.cos(), angles.sin(), query_gain, key_gain, bias)
     queries = make.normal(rows, kind.heads, size) * (2 * size**-0.5)
     for length in (context,) if context else (0, (make.config.window or 0) + 77):
         label = f"{rows} rows after {length}, head size {size}"
         pages = _pages(make, kind, tokens, [length + 29 * i for i in range(requests)])
+        positions = pages.lengths[:, None] + torch.arange(tokens, device=make.device)
+        angles = positions.view(-1, 1) * frequencies(kind).to(make.device)
+        cos, sin = (kind.rope_magnitude * table for table in (angles.cos(), angles.sin()))
+        heads = Heads.of(kind, cos, sin, query_gain, key_gain, bias)
 
-        def store(ops: Ops, pages: Pages = pages) -> list[Operand]:
-            keys, values = (t.to(ops.cache_dtype, copy=True) for t in pages[:2])
-            stored = ops.store(*on(ops, (projected, heads, pages._replace(keys=keys, values=values))))
-            return [*[stored] * bool(kind.heads), *(t.flatten(0, 1).nan_to_num(7) for t in (keys, values))]
+        def store(ops: Ops, pages: Pages = pages, heads: Heads = heads) -> list[Operand]:
+            own = on(ops, pages._replace(keys=pages.keys.clone(), values=pages.values.clone()))
+            stored = ops.store(on(ops, projected), on(ops, heads), own)
+            return [*[stored] * bool(kind.heads), *(t.flatten(0, 1).nan_to_num(7) for t in own[:2])]
 
         yield make.case("store", label, store)
         if not kind.heads:

@@ -32,6 +32,7 @@ def run_case(case: Case, ops: Ops) -> Result:
     expected = case.call(Ops(ops.device, torch.float32, ops.eps))
     try:
         errors = [_error(ours, theirs) for ours, theirs in zip(case.call(ops), expected, strict=True)]
+        ops.evaluated()
     except Exception as failure:  # a compiler may fail in any way
         lines = str(failure).strip().splitlines() or [""]
         return Result(math.nan, f"failed ({type(failure).__name__}: {lines[-1][:200]})")

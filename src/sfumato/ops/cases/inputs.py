@@ -46,7 +46,8 @@ def on(ops: Ops, value: Any) -> Any:
     if isinstance(value, Stacked):
         return Mixed(tuple(on(ops, value.parts)))
     if isinstance(value, Pages):
-        return value._replace(keys=value.keys.to(ops.cache_dtype), values=value.values.to(ops.cache_dtype))
+        keys, values = (ops.pool(one.to(ops.cache_dtype)) for one in value[:2])
+        return value._replace(keys=keys, values=values)
     if isinstance(value, tuple | list):
         items = [on(ops, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items

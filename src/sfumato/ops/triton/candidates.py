@@ -7,10 +7,11 @@ from sfumato.ops.formats import Formats, named
 from sfumato.ops.triton.card import Card, Key
 from sfumato.ops.triton.layout import SCHEMES
 from sfumato.ops.triton.offload import CPU_EXPERTS, FETCH
+from sfumato.ops.triton.scales import TABLES
 from sfumato.ops.triton.tiles import FAMILIES, Tile
 
 T, Int8 = Tile, partial(Tile, int8=True)
-INT8_FORMATS = SCHEMES.keys() - {"nvfp4"}
+INT8_FORMATS = {format for format, scheme in SCHEMES.items() if scheme.scales not in TABLES}
 
 # By family of jobs and size of pass. Block formats ignore `k`, and FP8 doubles it.
 MATMULS = {

@@ -19,7 +19,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sfumato.ops.triton.scales import FP8_FOR_FP4, HALVES, K_BYTES, K_PAIRS, PAIRS_32, PAIRS_64, Scales
+from sfumato.ops.triton.scales import (
+    FP8_FOR_FP4,
+    HALVES,
+    IQ4_HALVES,
+    IQ4_XS,
+    K_BYTES,
+    K_PAIRS,
+    ODD_XS,
+    PAIRS_32,
+    PAIRS_64,
+    POWERS,
+    SPACED_POWERS,
+    TABLES,
+    Scales,
+)
 from sfumato.quant import FORMATS, Blocks, Index, Packed, decode
 
 MAX_SLICE = 1 << 24  # values laid out at a time, which bounds the temporaries at about 100 MB
@@ -41,6 +55,10 @@ SCHEMES = {
     "q4_k": Scheme(4, K_PAIRS, lambda data: decode.k_nibbles(data[..., 16:])),
     "q5_k": Scheme(5, K_PAIRS, lambda data: decode.k_nibbles(data[..., 48:]) | decode.planes(data[..., 16:48], 1) << 4),
     "q6_k": Scheme(6, K_BYTES, decode.q6_codes),
+    "iq4_nl": Scheme(4, IQ4_HALVES, lambda data: decode.planes(data[..., 2:], 4)),
+    "iq4_xs": Scheme(4, IQ4_XS, lambda data: decode.xs_codes(data).flatten(-2)),
+    "odd4": Scheme(4, ODD_XS, lambda data: decode.xs_codes(data).flatten(-2)),
+    "mxfp4": Scheme(4, POWERS, lambda data: decode.planes(data[..., 1:], 4)),
     "nvfp4": Scheme(4, FP8_FOR_FP4, lambda data: decode.planes(data[..., 2:], 4)),
 }
 
@@ -74,7 +92,7 @@ class Panels(Packed):
 
     @property
     def scheme(self) -> Scheme:
-        return SCHEMES[self.format]
+        return _scheme(self.format, self.width)
 
     @property
     def panel(self) -> int:
@@ -98,14 +116,19 @@ class Panels(Packed):
             codes |= high << 4
         codes = codes.flatten(-2).unflatten(-1, (-1, kind.group))
         scales, offsets = kind.unpack(self.scales.mT[index].clone(memory_format=torch.contiguous_format), self.width)
-        if kind is FP8_FOR_FP4:
-            values = torch.tensor(decode.FP4_VALUES, device=codes.device)[codes.int()] * scales[..., None]
+        if kind in TABLES:
+            values = decode.looked_up(TABLES[kind], codes) * scales[..., None]
         elif offsets is None:
             values = (codes - (1 << bits - 1)) * scales[..., None]
         else:
             values = codes * scales[..., None] + offsets[..., None]
         values = values.flatten(-2)[..., : self.width]
         return values.contiguous() if self.factors is None else values * self.factors[index]
+
+
+def _scheme(format: str, width: int) -> Scheme:
+    scheme = SCHEMES[format]
+    return scheme._replace(scales=SPACED_POWERS) if scheme.scales is POWERS and width % 128 else scheme
 
 
 def _panel(scheme: Scheme, width: int) -> int:
@@ -115,8 +138,8 @@ def _panel(scheme: Scheme, width: int) -> int:
 
 def _arranged(format: str, data: Tensor, span: int) -> list[Tensor]:
     """Codes [..., out, panels, words], scales [..., out, words], and any high bits [..., out, panels, words]."""
-    scheme, block = SCHEMES[format], FORMATS[format].values
-    width = data.shape[-2] * block
+    width = data.shape[-2] * (block := FORMATS[format].values)
+    scheme = _scheme(format, width)
     panel = _panel(scheme, width)
     data = F.pad(data, (0, 0, 0, -width % panel // block))
     codes = scheme.codes(data).flatten(-2).unflatten(-1, (-1, panel))

@@ -1,11 +1,12 @@
 """How a row's scales are held on the GPU: in int32 words, since a load of under four bytes cannot run ahead.
 
-Only Q6_K's take more memory than in the file, by 1%. `pack` takes a row's blocks, uint8 [..., blocks, bytes], and gives
-its words. `unpack` takes those and the row's width, and gives float32 scales and offsets, one for each group of
-columns. `kernels/scales.py` reads the same words.
+Only Q6_K's take more memory than in the file, by 1%, and MXFP4's in narrow panels, by 6%. `pack` takes a row's blocks,
+uint8 [..., blocks, bytes], and gives its words. `unpack` takes those and the row's width, and gives float32 scales and
+offsets, one for each group of columns. `kernels/scales.py` reads the same words.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -67,8 +68,33 @@ def _k_bytes(words: Tensor, width: int) -> Unpacked:
     return (multiples.unflatten(-1, (-1, 16)) * d[..., None]).flatten(-2), None
 
 
+def _pack_xs(data: Tensor) -> Tensor:
+    """A word for each half of a block: four 6-bit multiples of d, and one of d's bytes."""
+    multiples = decode.xs_multiples(data).unflatten(-1, (2, 4)).int()
+    bits = (multiples << torch.arange(0, 24, 6, device=data.device)).sum(-1, dtype=torch.int32)
+    return (bits | data[..., :2].int() << 24).flatten(-2)
+
+
+def _xs(words: Tensor, width: int) -> Unpacked:
+    d = words.view(torch.uint8)[..., 3::4].contiguous().view(torch.float16).float()
+    multiples = words[..., None] >> torch.arange(0, 24, 6, device=words.device) & 63
+    return ((multiples.flatten(-2).unflatten(-1, (-1, 8)) - 32) * d[..., None]).flatten(-2), None
+
+
+def _powers(step: int, words: Tensor, width: int) -> Unpacked:
+    return 2 * decode.half_power(words.view(torch.uint8)[..., ::step]), None
+
+
 HALVES = Scales("halves", 32, lambda data: _words(data[..., :2]), _halves)
 FP8_FOR_FP4 = Scales("fp4", 16, HALVES.pack, _fp8)
+# A panel needs a word of its own, so in a narrow one each exponent has 16 bits.
+POWERS = Scales("powers", 32, lambda data: _words(data[..., :1]), partial(_powers, 1))
+SPACED_POWERS = Scales("powers", 32, lambda data: _words(F.pad(data[..., :1], (0, 1))), partial(_powers, 2))
+IQ4_HALVES, IQ4_XS = HALVES._replace(name="iq4_nl"), Scales("iq4_xs", 32, _pack_xs, _xs)
+ODD_XS = IQ4_XS._replace(name="odd_xs")
+# What codes stand for, where that is not the code less the middle one.
+TABLES = dict.fromkeys((FP8_FOR_FP4, POWERS, SPACED_POWERS), decode.FP4_VALUES) | {ODD_XS: decode.ODD_VALUES}
+TABLES |= dict.fromkeys((IQ4_HALVES, IQ4_XS), decode.IQ4_VALUES)
 PAIRS_32 = Scales("pairs_32", 32, lambda data: _words(data[..., :4]), _pairs)
 PAIRS_64 = PAIRS_32._replace(name="pairs_64", group=64)
 K_PAIRS = Scales("k_pairs", 32, _pack_k_pairs, _k_pairs)

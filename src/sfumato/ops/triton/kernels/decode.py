@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sfumato.ops.triton.kernels.common import narrow
-from sfumato.ops.triton.kernels.pairs import constant, field, fma
+from sfumato.ops.triton.kernels.pairs import constant, field, fma, iq4_byte
 from sfumato.ops.triton.kernels.scales import from_fp8, scale_and_offset
 
 
@@ -101,19 +101,28 @@ def _run(
 
 @triton.jit
 def _numbers(words, tops, N: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.constexpr):
-    """Each code less the middle one, or its FP4 value, as an exact bfloat16.
+    """Each code less the middle one, or its value in a table, as an exact bfloat16.
 
     Converting an integer to a float is slow enough to starve the memory bus. But a small integer written into the
     mantissa of 128.0 (0x4300) reads as 128 + itself.
     """
-    if FORMAT == "fp4":  # in the place of a bfloat16's sign, lowest exponents and first fraction, it is 2^126 too small
+    if FORMAT == "fp4" or FORMAT == "powers":
+        # In the place of a bfloat16's sign, lowest exponents and first fraction, it is 2^126 too small.
         tiny = field(words, 4 * N - 12, 0x8000, field(words, 4 * N - 6, 0x01C0, constant(0)))
         return fma(tiny, constant(0x7E80), constant(0x8000))
-    elif BITS == 8:  # the mantissa takes seven bits, and the eighth decides between taking away 256 and 128
-        bias = field(words, 8 * N, 0x80, constant(0xC380))
-        return fma(field(words, 8 * N, 0x7F, constant(0x4300)), constant(0x3F80), bias)
+    elif FORMAT == "iq4_nl" or FORMAT == "iq4_xs":
+        return _byte(iq4_byte(field(words, 4 * N, 0xF, constant(0))), 0)
+    elif BITS == 8:
+        return _byte(words, N)
     else:
         biased = field(words, 4 * N, 0xF, constant(0x4300))
         if tops is not None:
             biased = field(tops, 2 * N - 4, (1 << BITS) - 16, biased)
         return fma(biased, constant(0x3F80), constant(0xC300 + (1 << BITS - 1)))
+
+
+@triton.jit
+def _byte(words, N: tl.constexpr):
+    """Less 128. The mantissa takes seven bits, and the eighth decides between taking away 256 and 128."""
+    bias = field(words, 8 * N, 0x80, constant(0xC380))
+    return fma(field(words, 8 * N, 0x7F, constant(0x4300)), constant(0x3F80), bias)

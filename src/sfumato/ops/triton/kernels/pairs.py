@@ -7,6 +7,19 @@ import triton
 import triton.language as tl
 
 from sfumato.ops.triton.kernels.common import INTERPRETED
+from sfumato.quant.decode import IQ4_VALUES
+
+# That table plus 128, four bytes to a word.
+_A, _B, _C, _D = (
+    tl.constexpr(int.from_bytes(bytes(value + 128 for value in IQ4_VALUES[at : at + 4]), "little"))
+    for at in range(0, 16, 4)
+)
+# A nibble of `s` picks each byte of a result: from the table's lower half, from its upper, and then between the two.
+_IQ4 = tl.constexpr(
+    "{ .reg .b32 x, s, low, high; shr.u32 x, $1, 8; or.b32 x, x, $1; and.b32 s, x, 0x0707; "
+    f"prmt.b32 low, {_A.value:#x}, {_B.value:#x}, s; prmt.b32 high, {_C.value:#x}, {_D.value:#x}, s; "
+    "shr.u32 x, x, 1; lop3.b32 s, x, 0x0404, 0x3210, 0xEA; prmt.b32 $0, low, high, s; }"
+)
 
 
 @triton.jit
@@ -44,6 +57,17 @@ def fma(a, b, c):
     else:
         ptx: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
         return tl.inline_asm_elementwise(ptx, "=r,r,r,r", (a, b, c), tl.int16, is_pure=True, pack=2)
+
+
+@triton.jit
+def iq4_byte(codes):
+    """IQ4's value for each code, plus 128, in the low byte. The high one is rubbish."""
+    if INTERPRETED:
+        low = tl.where(codes < 4, tl.full((1, 1), _A, tl.int64), tl.full((1, 1), _B, tl.int64))
+        high = tl.where(codes < 12, tl.full((1, 1), _C, tl.int64), tl.full((1, 1), _D, tl.int64))
+        return (tl.where(codes < 8, low, high) >> codes.to(tl.int64) % 4 * 8).to(tl.int16)
+    else:
+        return tl.inline_asm_elementwise(_IQ4, "=r,r", (codes,), tl.int16, is_pure=True, pack=2)
 
 
 @triton.jit

@@ -12,15 +12,25 @@ def scale_and_offset(
 
     Measured from there, both terms of a weight are small, and neither's rounding is magnified by cancelling.
 
-    `k` begins a panel, so it is a multiple of 64, and for `k_pairs` of 128. The groups of a panel ask for the same
+    `k` begins a panel, so it is a multiple of 64, and in a wide one of 128. The groups of a panel ask for the same
     words, and the compiler loads each once. `k` may choose a word, but must never enter the arithmetic on one: Triton
     would then pass the tile through shared memory on its way to the tensor cores.
     """
     own, offset = scales + rows, tl.zeros(rows.shape, tl.float32)
-    if FORMAT == "halves":
+    if FORMAT == "halves" or FORMAT == "iq4_nl":
         scale = _half(tl.load(own + (k // 64 + AHEAD // 64) * OUT) >> AHEAD // 32 % 2 * 16)
     elif FORMAT == "fp4":
         scale = from_fp8(tl.load(own + k // 64 * OUT) >> AHEAD // 16 * 8)
+    elif FORMAT == "powers":
+        PANEL: tl.constexpr = 64 if IN % 128 else 128
+        exponent = tl.load(own + k // PANEL * OUT) >> AHEAD // 32 * (1024 // PANEL) & 255
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+    elif FORMAT == "iq4_xs" or FORMAT == "odd_xs":
+        block = own + k // 256 * 2 * OUT
+        d = _half(tl.load(block) >> 24 & 255 | tl.load(block + OUT) >> 24 << 8)
+        scale = ((tl.load(own + k // 128 * OUT) >> AHEAD // 32 * 6 & 63) - 32).to(tl.float32) * d
+        if FORMAT == "odd_xs":  # 2 code - 15
+            scale, offset = 2 * scale, scale
     elif FORMAT == "k_bytes":
         d = tl.load(own + (k // 256 + IN // 64) * OUT).to(tl.float32, bitcast=True)
         scale = (tl.load(own + k // 64 * OUT) << 24 - AHEAD // 16 * 8 >> 24).to(tl.float32) * d
