@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tiny import tiny_checkpoint
 
 import sfumato
 from sfumato.cli.app import execute
+from sfumato.cli.checkup import SMALL
 from sfumato.cli.commands.pull import best_release
 from sfumato.loading.loader import Loader
 from sfumato.loading.memory import GIB, FreeMemory
@@ -110,6 +112,7 @@ def test_a_pass_is_evaluated_once_and_never_read_before(tiny, monkeypatch):
     from sfumato.ops.mlx import lazy
 
     llm, calls = sfumato.load(tiny, backend="mlx", quantize="q4_0"), []
+    llm.engine.runner.synchronize = lambda: None  # it has nothing left to do, but would be counted
     evaluate, runner = mx.eval, llm.engine.runner
     monkeypatch.setattr(mx, "eval", lambda *arrays: calls.append("eval") or evaluate(*arrays))
     monkeypatch.setattr(lazy, "tensor", lambda *_: pytest.fail("a lazy tensor was read inside a pass"))
@@ -154,13 +157,15 @@ def test_what_it_cannot_run_or_gets_wrong_runs_on_cpu(mac, tiny, tmp_path, monke
     from masked import saved
 
     with pytest.warns(sfumato.FallbackWarning, match="running on the cpu back end: masked models"):
-        assert sfumato.load(saved("llada", tmp_path)).backend == "cpu"
+        assert sfumato.load(saved("llada", tmp_path / "llada")).backend == "cpu"
     monkeypatch.setattr(mx.fast, "rope", lambda x, *_, **__: x)
     with pytest.warns(sfumato.FallbackWarning, match="running on the cpu back end: MLX's store is off"):
         assert sfumato.load(tiny).backend == "cpu"
 
 
-def test_bench_and_doctor(tiny, capsys):
+def test_bench_and_doctor(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("sfumato.bench.synthetic.real_shape", lambda _: replace(SMALL, canvas=16, vocab=512))
+    assert execute(["bench", "--backend", "mlx", "--quantize", "q4_k_m", "--rounds", "1", "--prompt-tokens", "20"]) == 0
     assert execute(["bench", "--model", str(tiny), "--backend", "mlx", "--rounds", "1", "--prompt-tokens", "20"]) == 0
     assert execute(["doctor", "--model", str(tiny), "--backend", "mlx"]) == 0
     assert capsys.readouterr().out.count("mlx") >= 3

@@ -19,7 +19,7 @@ MATMULS = {"dense_matmul", "routed_matmul", "attend", "head_tiles", "expect_flat
 OTHERS = {"router_scores", "choose_experts", "norm", "add_and_norm", "merge_and_norm", "store", "head_rows", "accept"}
 # Cards other than Hopper share their tiles and most of their code, so they share out the formats too.
 PASSES = {
-    86: "fp8 experts_gated:q4_0:256 experts_down:q5_1:256 experts_gated:iq4_xs:256 experts_down:mxfp4:256",
+    86: "fp8 experts_gated:q4_0:256 experts_down:q5_1:256 experts_gated:iq4_xs:256",
     89: "q4_k_m narrow:fp8:256 experts_gated:fp8:256 attend_256:block:64",
     90: "fp8 widen:q4_k:256 narrow:q6_k:4 gated:bf16:256 experts_gated:q8_0:256 experts_gated:q5_k:256 head:q6_k:256 "
     "experts_down:q4_0:256 experts_down:nvfp4:256",

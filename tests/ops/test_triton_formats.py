@@ -1,5 +1,7 @@
 """Every packed format on the Triton back end. Without a GPU the kernels run in Triton's interpreter."""
 
+import itertools
+import re
 from dataclasses import fields
 
 import pytest
@@ -146,3 +148,26 @@ def test_an_adapter_beside_packed_weights(triton_ops, format):
         )
         < 2e-3
     )
+
+
+def test_the_ptx_of_iq4s_table():
+    """The interpreter runs no PTX, so its few instructions are followed here."""
+    from sfumato.ops.triton.kernels.pairs import _look_up
+    from sfumato.quant.decode import IQ4_VALUES
+
+    def prmt(a, b, picks):
+        assert not picks & 0x8888  # that bit would spread a sign
+        return sum(((b << 32 | a) >> 8 * (picks >> 4 * n & 7) & 255) << 8 * n for n in range(4))
+
+    does = {
+        "prmt": prmt,
+        "and": int.__and__,
+        "shr": int.__rshift__,
+        "lop3": lambda a, b, c, lut: {0xEA: a & b | c}[lut],
+    }
+    for word, byte in itertools.product((0x01234567, 0x89ABCDEF, 0xF0E1D2C3), (0, 1)):
+        registers = {"$1": word}
+        for op, target, operands in re.findall(r"(\w+)\.[bu]32 (\S+), ([^;]+);", _look_up(byte).partition(";")[2]):
+            registers[target] = does[op](*(registers[x] if x in registers else int(x, 0) for x in operands.split(", ")))
+        codes = [word >> 8 * byte + shift & 15 for shift in (0, 4, 16, 20)]
+        assert list(registers["$0"].to_bytes(4, "little")) == [IQ4_VALUES[code] + 128 for code in codes]

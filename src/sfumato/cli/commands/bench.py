@@ -92,7 +92,11 @@ def _report(model: "Model", prompt_tokens: int, speeds: dict[str, Any]) -> dict[
 
     ops = model.ops
     return {
-        "device": torch.cuda.get_device_name(ops.device) if ops.device.type == "cuda" else str(ops.device),
+        "device": torch.cuda.get_device_name(ops.device)
+        if ops.device.type == "cuda"
+        else "mlx"
+        if ops.is_lazy
+        else str(ops.device),
         "threads": torch.get_num_threads(),
         "backend": ops.name,
         "instructions": getattr(ops, "instructions", None),

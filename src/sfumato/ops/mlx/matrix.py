@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sfumato.ops.mlx.formats import REPACKED
 from sfumato.ops.mlx.lazy import array, tensor
+from sfumato.ops.reference import MAX_SLICE
 from sfumato.quant import Blocks, Index, Packed, Scaled, Weight, format_of, unpack
 from sfumato.quant.encode import to_stream
 
@@ -76,7 +77,13 @@ class Matrix(Packed):
 
     def project(self, x: mx.array) -> mx.array:
         """x @ self.T"""
-        out = mx.quantized_matmul(x, *self.arrays, **self.coding) if self.coding else x @ self.arrays[0].T
+        if not self.coding:
+            values = self.arrays[0]
+            if values.dtype == x.dtype:
+                return x @ values.T
+            step = max(1, MAX_SLICE // values.shape[1])  # MLX widens all that it is given, and a head has gigabytes
+            return mx.concatenate([x @ values[at : at + step].T for at in range(0, len(values), step)], -1)
+        out = mx.quantized_matmul(x, *self.arrays, **self.coding)
         return out if self.factors is None else (out * self.factors).astype(x.dtype)
 
     def mix(self, x: mx.array) -> mx.array:

@@ -143,8 +143,7 @@ class MlxOps(Ops):
         self, hidden: Tensor, head: Weight, cap: float | None, temperature: Tensor, uniform: Tensor
     ) -> Prediction:
         """Self-conditioning is the whole product: to skip it for sure rows, the host would have to look at them."""
-        if _matrix(head).coding:  # in bfloat16 a logit of 30 is off by up to 0.06. A plain head is too large to widen
-            hidden = Lazy(_wide(array(hidden)))
+        hidden = Lazy(_wide(array(hidden)))  # in bfloat16 a logit of 30 is off by up to 0.06
         logits = array(self.logits(hidden, head, cap)) / array(temperature)[:, None]
         log_p = logits - mx.logsumexp(logits, -1, keepdims=True)
         running = mx.cumsum(p := mx.exp(log_p), -1)

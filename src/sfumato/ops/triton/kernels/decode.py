@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sfumato.ops.triton.kernels.common import narrow
-from sfumato.ops.triton.kernels.pairs import constant, field, fma, iq4_byte
+from sfumato.ops.triton.kernels.pairs import constant, field, fma, iq4_bytes
 from sfumato.ops.triton.kernels.scales import from_fp8, scale_and_offset
 
 
@@ -111,7 +111,7 @@ def _numbers(words, tops, N: tl.constexpr, FORMAT: tl.constexpr, BITS: tl.conste
         tiny = field(words, 4 * N - 12, 0x8000, field(words, 4 * N - 6, 0x01C0, constant(0)))
         return fma(tiny, constant(0x7E80), constant(0x8000))
     elif FORMAT == "iq4_nl" or FORMAT == "iq4_xs":
-        return _byte(iq4_byte(field(words, 4 * N, 0xF, constant(0))), 0)
+        return _byte(iq4_bytes(words, N // 2), N % 2)
     elif BITS == 8:
         return _byte(words, N)
     else:

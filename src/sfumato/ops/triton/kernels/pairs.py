@@ -14,12 +14,6 @@ _A, _B, _C, _D = (
     tl.constexpr(int.from_bytes(bytes(value + 128 for value in IQ4_VALUES[at : at + 4]), "little"))
     for at in range(0, 16, 4)
 )
-# A nibble of `s` picks each byte of a result: from the table's lower half, from its upper, and then between the two.
-_IQ4 = tl.constexpr(
-    "{ .reg .b32 x, s, low, high; shr.u32 x, $1, 8; or.b32 x, x, $1; and.b32 s, x, 0x0707; "
-    f"prmt.b32 low, {_A.value:#x}, {_B.value:#x}, s; prmt.b32 high, {_C.value:#x}, {_D.value:#x}, s; "
-    "shr.u32 x, x, 1; lop3.b32 s, x, 0x0404, 0x3210, 0xEA; prmt.b32 $0, low, high, s; }"
-)
 
 
 @triton.jit
@@ -60,14 +54,29 @@ def fma(a, b, c):
 
 
 @triton.jit
-def iq4_byte(codes):
-    """IQ4's value for each code, plus 128, in the low byte. The high one is rubbish."""
+def iq4_bytes(words, BYTE: tl.constexpr):
+    """The two codes in one byte of each word, as two bytes of that table."""
     if INTERPRETED:
-        low = tl.where(codes < 4, tl.full((1, 1), _A, tl.int64), tl.full((1, 1), _B, tl.int64))
-        high = tl.where(codes < 12, tl.full((1, 1), _C, tl.int64), tl.full((1, 1), _D, tl.int64))
-        return (tl.where(codes < 8, low, high) >> codes.to(tl.int64) % 4 * 8).to(tl.int16)
+        return (_iq4(words >> 8 * BYTE & 15) | _iq4(words >> 8 * BYTE + 4 & 15) << 8).to(tl.int16)
     else:
-        return tl.inline_asm_elementwise(_IQ4, "=r,r", (codes,), tl.int16, is_pure=True, pack=2)
+        return tl.inline_asm_elementwise(_look_up(BYTE), "=r,r", (words,), tl.int16, is_pure=True, pack=2)
+
+
+@triton.constexpr_function
+def _look_up(byte):
+    """A nibble picks each byte of a `prmt`: from the table's lower half, from its upper, and then between the two."""
+    return (
+        f"{{ .reg .b32 x, s, low, high; prmt.b32 x, $1, 0, {0x20 + 0x11 * byte:#x}; and.b32 s, x, 0x7777; "
+        f"prmt.b32 low, {_A.value:#x}, {_B.value:#x}, s; prmt.b32 high, {_C.value:#x}, {_D.value:#x}, s; "
+        "shr.u32 x, x, 1; lop3.b32 s, x, 0x4444, 0x3210, 0xEA; prmt.b32 $0, low, high, s; }"
+    )
+
+
+@triton.jit
+def _iq4(codes):
+    low = tl.where(codes < 4, tl.full((1, 1), _A, tl.int64), tl.full((1, 1), _B, tl.int64))
+    high = tl.where(codes < 12, tl.full((1, 1), _C, tl.int64), tl.full((1, 1), _D, tl.int64))
+    return tl.where(codes < 8, low, high) >> codes.to(tl.int64) % 4 * 8 & 255
 
 
 @triton.jit
