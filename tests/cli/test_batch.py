@@ -176,3 +176,15 @@ def test_a_killed_run_on_mini_resumes_to_the_rows_of_generate(invoke, tmp_path):
     assert [row["id"] for row in rows] == list(range(1, 101))
     for at in (0, 57, 99):
         assert rows[at]["text"] == llm.generate(prompts[at], max_tokens=32, seed=rows[at]["seed"]).text
+
+
+def test_images_in_a_batch_and_in_a_saved_chat(invoke, tmp_path):
+    from seeing import picture, saved
+
+    flags = ["--model", saved("diffusion", tmp_path / "model"), "--max-tokens", 2, "--steps", 1, "--image-tokens", 70]
+    picture().save(tmp_path / "a b.png")
+    (file := tmp_path / "in.csv").write_text("prompt,file\nWhat?,a b.png\nWhat?,none.png\n")
+    seen, lost = map(json.loads, invoke("batch", file, "--image", tmp_path / "{file}", *flags).out.splitlines())
+    assert seen["usage"]["prompt_tokens"] > 63 and "none.png" in lost["error"]
+    typed = f"/image {tmp_path}/a b.png\nWhat?\n/save {tmp_path}/chat\n/clear\n/load {tmp_path}/chat\n/retry\n"
+    assert invoke("chat", *flags, stdin=typed.encode()).status == 0 and "base64" in (tmp_path / "chat").read_text()

@@ -92,3 +92,14 @@ def test_other_requests_go_on_while_an_image_is_decoded(serve, llm, monkeypatch)
     assert other.status_code == 200 and slow.is_alive()
     may_end.set()
     slow.join()
+
+
+def test_ollama(serve, llm):
+    import ollama
+
+    client, image = ollama.Client(serve(llm=llm).url, trust_env=False, verify=False), encoded(picture())
+    wanted, options = llm.generate("What?", images=[image], max_tokens=4, seed=0), {"num_predict": 4, "seed": 0}
+    chatted = client.chat("m", [{"role": "user", "content": "What?", "images": [image]}], options=options)
+    assert (chatted.message.content, chatted.prompt_eval_count) == (wanted.text, wanted.usage.prompt_tokens)
+    assert client.generate("m", "What?", images=[image], options=options).response == wanted.text
+    assert "vision" in client.show("m").capabilities

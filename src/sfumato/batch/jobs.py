@@ -1,6 +1,7 @@
 """From a file's rows to jobs. A job is plain data, so any process can run it."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from sfumato.data.rows import named, row_of
 from sfumato.data.tool_use import Json
 from sfumato.errors import DataError, PromptError
 from sfumato.text.fields import expect, plain
+from sfumato.text.images import Located
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class JobReader:
         else:
             columns = self.columns
         fields, blank = named(record)
-        images = [{"type": "image", "image": Path(filled(one, fields, blank)).expanduser()} for one in self.images]
+        paths = (os.path.expanduser(filled(one, fields, blank)) for one in self.images)
+        images = [Located({"type": "image", "image": Path(path)}, path) for path in paths]
         if not (standard := layouts.prompt_only(columns.mapped(fields, blank)[0], blank)).keys() & _PROMPTING:
             if empty := [name for name in blank if name in layouts.ASKING]:
                 raise PromptError(f"the column {empty[0]!r} is empty")

@@ -53,7 +53,7 @@ def records(
     elif header := _header([line[:_HEAD] for line in head], columns):
         each = _table(lines, name, header)
     else:
-        wanted = min({*columns} - HEADERS, default="prompt, messages or text")
+        wanted = min({*columns} - HEADERS, default="prompt, messages or text; --prompt-column names another")
         raise DataError(f"{name} is not JSON Lines, nor CSV with a header such as {wanted}")
     for number, record in each:
         where = f"{name}, line {number}"
