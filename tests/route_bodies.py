@@ -14,8 +14,10 @@ WRITING = {
 }
 DECISION = {"state": TEXT, "questions": {"q": {"type": "choice", "criteria": ["a", "b"]}}}
 RUNNING = WRITING | {
+    "/api/chat": {"messages": USER},
+    "/api/generate": {"prompt": TEXT},
     "/v1/systemone": DECISION,
     "/v1/decisions": DECISION,
     "/playground/run": {"task": "write", "text": TEXT},
 }
-BODIES = RUNNING | {"/v1/messages/count_tokens": {"messages": USER}, "/tokenize": {"content": TEXT}}
+BODIES = RUNNING | {"/v1/messages/count_tokens": {"messages": USER}, "/tokenize": {"content": TEXT}, "/api/show": {}}

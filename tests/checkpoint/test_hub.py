@@ -135,7 +135,7 @@ def test_a_model_is_seen_before_its_weights_are_fetched(hub, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("repository", "file", "change", "cause"),
     [
-        ("owner/mlx", "config.json", lambda b: b.replace(b'"bits": 4', b'"bits": 6'), "owner/mlx/config.json: MLX's 6"),
+        ("owner/mlx", "config.json", lambda b: b.replace(b'"bits": 4', b'"bits": 3'), "owner/mlx/config.json: MLX's 3"),
         ("owner/mlx", "config.json", None, "owner/mlx has no config.json"),
         ("owner/mlx", "model.safetensors", lambda b: b[: len(b) // 2], "model.safetensors is damaged"),
         ("owner/mlx", "model.safetensors", None, "has no model.safetensors"),

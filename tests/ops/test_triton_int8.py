@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from blocks import any_blocks
 from ops.shapes import AWKWARD, TINY
-from ops.test_triton_formats import SHAPED, arbitrary
+from ops.test_triton_formats import SHAPED
 
 from sfumato.ops.cases import cases_for, run_case
 from sfumato.quant import moved, pack
@@ -35,7 +36,7 @@ def rounded(ops, x):
 @pytest.mark.parametrize(("format", "width"), [each for each in SHAPED if each[0] in INT8_FORMATS])
 def test_only_the_activations_are_rounded(int8_ops, format, width):
     """Against the rounded activations, so that one wrong bit of one weight would show."""
-    ops, blocks, x = int8_ops(torch.float32), arbitrary(format, 37, width), torch.randn(3, width)
+    ops, blocks, x = int8_ops(torch.float32), any_blocks(format, 37, width), torch.randn(3, width)
     x = (1024 * x).round().unflatten(1, (-1, 16))
     x = torch.cat([x, -x.roll(1, -1)], -1).flatten(1)[:, :width]  # each block sums to nothing, rounded or not
     expected = rounded(ops, x)[:, :width] @ blocks.unpack(slice(None)).T
@@ -49,7 +50,7 @@ def test_only_the_activations_are_rounded(int8_ops, format, width):
 def test_hoppers_order_of_columns(int8_ops, format, width, monkeypatch):
     monkeypatch.setattr("triton.language.extra.cuda.gdc_wait", lambda: None)
     monkeypatch.setattr("triton.language.extra.cuda.gdc_launch_dependents", lambda: None)
-    ops, blocks, x = int8_ops(torch.float32), arbitrary(format, 20, width), torch.randn(2, width)
+    ops, blocks, x = int8_ops(torch.float32), any_blocks(format, 20, width), torch.randn(2, width)
     if ops.device.type == "cpu":
         ops.card.capability = 90
     ours = ops.linear(x.to(ops.device), ops.prepare(moved(blocks, ops.device), "dense")).cpu()
@@ -58,7 +59,7 @@ def test_hoppers_order_of_columns(int8_ops, format, width, monkeypatch):
 
 @pytest.mark.parametrize("format", ["q4_k", "q5_k", "q5_1", "affine4", "affine8"])
 def test_offsets_meet_each_blocks_sum(int8_ops, format):
-    ops, blocks, x = int8_ops(torch.float32), arbitrary(format, 20, 256), 1 + torch.randn(2, 256)
+    ops, blocks, x = int8_ops(torch.float32), any_blocks(format, 20, 256), 1 + torch.randn(2, 256)
     ours, expected = (
         ops.linear(x.to(ops.device), ops.prepare(moved(blocks, ops.device), "dense")),
         x @ blocks.unpack(slice(None)).T,

@@ -77,10 +77,10 @@ def test_each_api_has_its_own_error_shape(serve):
 
 def test_unknown_routes_are_404_so_that_clients_do_not_take_it_for_another_server(serve):
     server = serve()
-    for path in ("/api/tags", "/api/v1/models", "/props", "/version", "/docs", "/v1/messages/batches"):
+    for path in ("/props", "/version", "/docs", "/v1/messages/batches"):
         response = server.http.get(path)
         assert response.status_code == 404 and path in response.json()["error"]["message"]
-    assert server.http.get(CHAT).status_code == 405
+    assert server.http.get("/api/v1/models").status_code == 404 and server.http.get(CHAT).status_code == 405
 
 
 def test_bodies_as_people_send_them(serve):
@@ -122,7 +122,7 @@ def test_malformed_and_oversized_bodies(serve):
         (zstd.compress(b" " * (MAX_BYTES + 1)), {"content-encoding": "zstd"}, 413, "MiB"),
         (zstd.compress(BODY)[:-2], {"content-encoding": "zstd"}, 400, "zstd"),
         (BODY, {"content-encoding": "br"}, 415, "'br'"),
-        (BODY, {"content-type": "multipart/form-data; boundary=x"}, 415, "text only"),
+        (BODY, {"content-type": "multipart/form-data; boundary=x"}, 415, "data URL"),
     ]:
         response = server.http.post(CHAT, content=content, headers=headers)
         assert response.status_code == status and words in response.json()["error"]["message"], words

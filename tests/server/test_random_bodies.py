@@ -76,7 +76,8 @@ def test_any_body_gets_an_answer_or_a_refusal_of_one_line(serve, caplog, path):
         statuses.add(response.status_code)
         assert response.status_code in (200, 400), (body, caplog.text)
         if response.status_code == 400:
-            message = (response.json().get("error") or response.json()["detail"])["message"]
+            error = response.json().get("error") or response.json()["detail"]
+            message = error if path.startswith("/api/") else error["message"]
             assert len(message.splitlines()) == 1 and len(message) <= 600, body
     assert statuses == {200, 400}
     assert 'status="5' not in server.http.get("/metrics").text, caplog.text  # a stream fails after its 200

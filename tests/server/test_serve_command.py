@@ -12,7 +12,8 @@ import pytest
 import typer
 
 import sfumato
-from sfumato.cli.commands.serve import _name, serve
+from sfumato.cli.commands.serve import serve
+from sfumato.cli.model_files import served_name
 from sfumato.cli.options import ModelOptions
 from sfumato.errors import OptionError
 
@@ -22,7 +23,7 @@ import gc, sys
 from denoiser import scripted_llm
 from sfumato.cli import main
 from sfumato.cli.options import ModelOptions
-ModelOptions.load = lambda _, slots: scripted_llm(lambda _: input(), slots=slots)
+ModelOptions.load = lambda _, slots, loras: scripted_llm(lambda _: input(), slots=slots)
 status = main()
 sys.exit(status or gc.get_freeze_count() > 0)  # frozen objects are never freed, which the CPU kernels report
 """
@@ -76,7 +77,7 @@ def test_the_models_id_shows_no_folder(tmp_path):
     stored = tmp_path / "models--owner--name" / "snapshots" / "abc"
     stored.mkdir(parents=True)
     (tmp_path / "big.gguf").touch()
-    names = [_name(model) for model in (None, "mini", "owner/name:Q8_0", str(tmp_path / "big.gguf"), str(stored))]
+    names = [served_name(model) for model in (None, "mini", "owner/name:Q8_0", str(tmp_path / "big.gguf"), str(stored))]
     assert names == ["mini", "mini", "owner/name:Q8_0", "big", "owner/name"]
 
 

@@ -41,8 +41,8 @@ def fingerprint_of(checkpoint: Checkpoint, names: Iterable[str]) -> Fingerprint:
 def sample_of(matrix: Weight) -> Sample:
     rows, format = unpack(matrix, torch.float32, slice(_ROWS)), format_of(matrix)
     values, bits = _columns(rows).bfloat16().float(), int(8 * bytes_a_value(format))
-    if bits >= 16 or format == "fp8":
-        return Sample(values, _FP8 if format == "fp8" else _PLAIN)
+    if bits >= 16 or format.endswith("fp8"):
+        return Sample(values, _PLAIN if bits >= 16 else _FP8)
     # A group's largest value sets the step for all of it, so a matrix with outliers is rounded more coarsely.
     largest = F.max_pool1d(rows.abs(), _GROUP, ceil_mode=True).repeat_interleave(_GROUP, 1)[:, : rows.shape[1]]
     errors = _columns(largest) * 2 / 2**bits / math.sqrt(12)
