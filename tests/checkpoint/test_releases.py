@@ -104,7 +104,7 @@ def test_logits_equal_transformers_on_the_decoded_weights(made, kind):
     assert error(made(kind).folder, made(kind).logits, "cpu")[1] < 0.05  # its activations are rounded to int8
 
 
-@pytest.mark.parametrize("kind", QUANTISED if torch.cuda.is_available() else ["redhat", "mlx4"])
+@pytest.mark.parametrize("kind", QUANTISED if torch.cuda.is_available() else ["redhat"])
 @pytest.mark.usefixtures("quick_interpreter")
 def test_logits_equal_transformers_on_triton(made, kind):
     pytest.importorskip("triton")

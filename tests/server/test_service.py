@@ -259,7 +259,8 @@ def test_mini_as_a_fallback_does_not_pass_for_the_real_model(serve):
             assert "sfumato pull" in error["message"]
     for path, body in BODIES.items():
         refused = server.post(path, model="diffusiongemma", **body)
-        assert refused.status_code == 404 and "not_found_error" in refused.text, path
+        assert refused.status_code == 404 and "sfumato pull" in refused.text, path
+        assert "not_found_error" in refused.text or path.startswith("/api/")  # Ollama's errors have no type
     assert server.http.get("/v1/models/diffusiongemma", headers={"anthropic-version": "1"}).json()["type"] == "error"
     assert not server.prompts
     for name in ("mini", "gpt-4o", "claude-haiku", "gemma", "", None):

@@ -50,11 +50,11 @@ def synthetic_model(config: ModelConfig, ops: Ops, packing: Recipe | str, cache:
     return build(config, ops, drawn, {}, cache)
 
 
-def synthetic_footprint(config: ModelConfig, dtype: torch.dtype, packing: Recipe | str) -> Footprint:
+def synthetic_footprint(config: ModelConfig, dtype: torch.dtype, packing: Recipe | str, backend: str = "") -> Footprint:
     if isinstance(packing, str):
-        return Footprint.of(config, dtype, {}, tensor_table(config, packing))
+        return Footprint.of(config, dtype, {}, tensor_table(config, packing), backend)
     unpacked = Stored((), format_of(torch.empty(0, dtype=dtype)))
-    return Footprint.of(config, dtype, packing, defaultdict(lambda: unpacked))
+    return Footprint.of(config, dtype, packing, defaultdict(lambda: unpacked), backend)
 
 
 def synthetic_weight(

@@ -74,7 +74,7 @@ def examine(options: dict[str, Any]) -> dict[str, Any]:
         model = _planned(loader, ops, name, config, footprint)
         if only_mini:
             loader = Loader(**options)
-            releases = _real_releases(loader.dtype)
+            releases = _real_releases(loader.dtype, loader.backend or "")
             ops = checked(loader, SMALL, releases["Q4_K_M"].formats)
             real = [
                 _planned(loader, ops, label, DiffusionGemmaConfig(), weights) for label, weights in releases.items()
@@ -112,9 +112,9 @@ def identify(loader: Loader) -> tuple[str, ModelConfig, Footprint]:
     return name, checkpoint.config, loader.footprint(checkpoint)
 
 
-def _real_releases(dtype: torch.dtype) -> dict[str, Footprint]:
+def _real_releases(dtype: torch.dtype, backend: str) -> dict[str, Footprint]:
     mixes = {"Q4_K_M": "q4_k_m", "Q8_0": "q8_0", "from `sfumato quantize`": "q4_0"}
-    return {label: synthetic_footprint(DiffusionGemmaConfig(), dtype, mix) for label, mix in mixes.items()}
+    return {label: synthetic_footprint(DiffusionGemmaConfig(), dtype, mix, backend) for label, mix in mixes.items()}
 
 
 def _planned(loader: Loader, ops: Ops, name: str, config: ModelConfig, footprint: Footprint) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _random(chosen: options.ModelOptions, layers: int | None, prompt_tokens: int
     gpu = loader.device.type != "cpu"  # not MLX: a Mac may have no room for all 30 layers
     packing = name if name in (MIXES if gpu else pools.GGUF_MIXES) else loader.recipe
     config, length = synthetic.real_shape(layers or (30 if gpu else 6)), prompt_tokens or (4096 if gpu else 256)
-    footprint = synthetic.synthetic_footprint(config, loader.dtype, packing)
+    footprint = synthetic.synthetic_footprint(config, loader.dtype, packing, loader.backend or "")
     check_fit(config, footprint, loader.device, loader.dtype, length + config.canvas)
     ops = choose_ops(loader.backend, loader.device, loader.dtype, config, footprint.formats)
     return speed.Bench(synthetic.synthetic_model(config, ops, packing), length, length + config.canvas)
