@@ -79,7 +79,7 @@ class JobReader:
 
     def _job(self, own_id: Any, where: str, record: Any) -> Job:
         if isinstance(record, str):  # all of a line, or a JSON string, is whichever column is asked for
-            record = dict.fromkeys(self.columns.of_prompt or ["prompt"], str(record))
+            record = dict.fromkeys(self.columns.of_prompt or ["prompt"], record)
             columns = Columns(self.columns.template or f"{{{next(iter(record))}}}")  # so that it stays text
         else:
             columns = self.columns

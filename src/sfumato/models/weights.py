@@ -87,8 +87,8 @@ def _held(weight: Weight, slot: Slot, ops: Ops, recipe: Recipe) -> Weight:
         return unpack(weight, torch.int64 if slot.holds_ids else torch.float32).to(ops.device)
     weight = weight if slot.on_host else moved(weight, ops.device)
     format = held_format(format_of(weight), slot, ops.dtype, recipe, ops.name)
-    if isinstance(weight, Blocks) and format not in (None, weight.format):
-        weight = widened(weight) if weight.format in NARROW else weight
+    if isinstance(weight, Blocks) and weight.format in NARROW and format == NARROW[weight.format].wider:
+        weight = widened(weight)
     if slot.on_host and format in (None, format_of(weight)):  # no kernel reads it, so it is not copied to be aligned
         return weight if format else unpack(weight, ops.dtype)
     if format is None:

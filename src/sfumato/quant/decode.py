@@ -40,7 +40,7 @@ def q4_k(data: Tensor) -> Tensor:
 
 def q5_k(data: Tensor) -> Tensor:
     """As Q4_K, with 256 fifth bits before the nibbles."""
-    return _with_scales_and_mins(data, k_nibbles(data[..., 48:]) | planes(data[..., 16:48], 1) << 4)
+    return _with_scales_and_mins(data, q5_k_codes(data))
 
 
 def q6_k(data: Tensor) -> Tensor:
@@ -145,6 +145,10 @@ def q5_codes(data: Tensor) -> Tensor:
 
 def k_nibbles(data: Tensor) -> Tensor:
     return planes(data.unflatten(-1, (4, 32)), 4).flatten(-2)
+
+
+def q5_k_codes(data: Tensor) -> Tensor:
+    return k_nibbles(data[..., 48:]) | planes(data[..., 16:48], 1) << 4
 
 
 def q6_codes(data: Tensor) -> Tensor:

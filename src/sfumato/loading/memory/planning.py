@@ -206,8 +206,10 @@ def _plan(
         footprint.table_read and footprint.table_read + footprint.table,
     )
     sizes = weights - table, cache, workspace, program, sum(away), reading
-    with_images = cache_bytes(config, context, max(chunk_for(device), *BUDGETS), cache_dtype, slots, draft_layers)
-    vision = footprint.vision and footprint.vision + with_images - cache
+    if vision := footprint.vision:  # an image's pass may be longer than a chunk, and then needs more pages
+        vision += (
+            cache_bytes(config, context, max(chunk_for(device), *BUDGETS), cache_dtype, slots, draft_layers) - cache
+        )
     return Plan(config, device, free, context, host_experts, *sizes, host_table=table, packing=packing, vision=vision)
 
 

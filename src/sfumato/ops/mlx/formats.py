@@ -63,9 +63,7 @@ REPACKED = {
     "q8_0": _by_32(8, lambda data: _centred(data[..., 2:] ^ 128, half(data, 0), 128)),
     "q5_1": _affine(5, 32, decode.q5_codes),
     "q4_k": _by_32(4, lambda data: _with_mins(data, decode.k_nibbles(data[..., 16:]))),
-    "q5_k": _by_32(
-        5, lambda data: _with_mins(data, decode.k_nibbles(data[..., 48:]) | planes(data[..., 16:48], 1) << 4)
-    ),
+    "q5_k": _by_32(5, lambda data: _with_mins(data, decode.q5_k_codes(data))),
     "q6_k": _by_32(8, _q6_k),
     "iq4_nl": _by_32(8, lambda data: _iq4(planes(data[..., 2:], 4), half(data, 0))),
     "iq4_xs": _by_32(8, lambda data: _iq4(decode.xs_codes(data), _xs_scales(data))),

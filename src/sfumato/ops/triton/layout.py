@@ -53,7 +53,7 @@ SCHEMES = {
     "affine4": Scheme(4, PAIRS_64, lambda data: decode.planes(data[..., 4:], 4)),
     "affine8": Scheme(8, PAIRS_64, lambda data: data[..., 4:]),
     "q4_k": Scheme(4, K_PAIRS, lambda data: decode.k_nibbles(data[..., 16:])),
-    "q5_k": Scheme(5, K_PAIRS, lambda data: decode.k_nibbles(data[..., 48:]) | decode.planes(data[..., 16:48], 1) << 4),
+    "q5_k": Scheme(5, K_PAIRS, decode.q5_k_codes),
     "q6_k": Scheme(6, K_BYTES, decode.q6_codes),
     "iq4_nl": Scheme(4, IQ4_HALVES, lambda data: decode.planes(data[..., 2:], 4)),
     "iq4_xs": Scheme(4, IQ4_XS, lambda data: decode.xs_codes(data).flatten(-2)),
