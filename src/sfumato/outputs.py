@@ -112,3 +112,11 @@ def as_data(record: Any, detokenize: Callable[[list[int]], str]) -> dict[str, An
             token(one.token_id, one.logprob) | {"top": [token(*other) for other in one.top]} for one in record.logprobs
         ]
     return data
+
+
+def form_is_unmet(reply: Reply, keywords: dict[str, Any]) -> bool:
+    """Free text that is cut off is still text. With tools, what was cut off may have been a call."""
+    promised = any(name in keywords for name in ("schema", "regex", "choices"))
+    return reply.finish_reason == "length" and (
+        promised or ("tools" in keywords and keywords.get("tool_choice") != "none")
+    )

@@ -104,6 +104,12 @@ def test_a_schema_gives_parsed_or_an_error(batch, tmp_path):
     assert whole["parsed"] == [1] and "parsed" not in cut and "cut off" in cut["error"]
 
 
+def test_a_reply_that_may_have_been_a_call_is_not_cut_off_in_silence(batch):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    (row,) = batch("a.jsonl", lines({"prompt": "Hello", "tools": tools}), "--max-tokens", 2, status=1)
+    assert "cut off" in row["error"]
+
+
 def test_a_seed_comes_from_the_id_and_rows_share_passes(batch):
     rows = [{"id": f"r{n}", "prompt": f"p{n}" * (1 + n % 20)} for n in range(40)]
     found, stats = batch("a.jsonl", lines(*rows)), batch.llm.engine.stats
@@ -160,6 +166,7 @@ def test_openai_format(invoke, monkeypatch, tmp_path):
     assert second["response"]["body"]["output"][0]["content"][0]["text"] == "Yes."
     assert third["response"]["status_code"] == 400 and "url must be" in fourth["error"]["message"]
     assert "--max-tokens does not apply" in invoke("batch", file, "--max-tokens", 3).err
+    assert "--temperature does not apply" in invoke("batch", file, "--temperature", 0).err
 
 
 def test_a_killed_run_on_mini_resumes_to_the_rows_of_generate(invoke, tmp_path):

@@ -10,10 +10,8 @@ from sfumato.data.tool_use import Json
 from sfumato.decoding import Task
 from sfumato.errors import SfumatoError
 from sfumato.llm import LLM
-from sfumato.outputs import Event, Finished, Reply, as_data
+from sfumato.outputs import Event, Finished, Reply, as_data, form_is_unmet
 from sfumato.params import SamplingParams
-
-_FORMS = ("schema", "regex", "choices")
 
 
 class Worker:
@@ -51,7 +49,7 @@ class Worker:
     def _row(self, job: Job, reply: Reply) -> Json:
         data, given = as_data(reply, self.llm.detokenize), self.params.given() | job.options
         row = {"id": job.id, "text": reply.text}
-        if reply.finish_reason == "length" and any(name in given for name in _FORMS):
+        if form_is_unmet(reply, given):
             row["error"] = f"{job.where}: {'; '.join(reply.notes) or 'the reply was cut off before its form was whole'}"
         elif "schema" in given and not reply.tool_calls:
             row["parsed"] = reply.parsed

@@ -61,8 +61,9 @@ def batch(
     if out:
         Output("the results", out, chain((file, options.schema, options.tools), model.files()))
     jobs, total, are_requests = _surveyed(JobReader(file, columns.read(), id_column, system, images or ()))
-    flags = {**keywords, **vars(columns), "system": system, "image": images, "id_column": id_column, "seed": None}
-    if are_requests and (idle := [name for name, value in flags.items() if value not in (None, False)]):
+    flags = {**keywords, **vars(columns), "system": system, "image": images, "id_column": id_column}
+    flags |= {"seed": None, "think": options.think or None}
+    if are_requests and (idle := [name for name, value in flags.items() if value is not None]):
         raise OptionError(f"--{idle[0].replace('_', '-')} does not apply to OpenAI's format; set it in each body")
     server = Settings(served_name(model.model), is_fallback=is_fallback(model.model)) if are_requests else None
     settings = BatchSettings(dataclasses.asdict(model) | {"slots": parallel}, keywords, server)

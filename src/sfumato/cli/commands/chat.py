@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sfumato.cli.conversation import Conversation, Message
-from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.options import ModelOptions, ReplyOptions, System, with_option_groups
 from sfumato.cli.output_files import Output
 from sfumato.cli.prompts import read_images, stdin_is_terminal
@@ -20,6 +19,7 @@ from sfumato.cli.render.show import show_reply
 from sfumato.cli.render.terminal import complain, note
 from sfumato.data.files import STANDARD_INPUT, read_lines
 from sfumato.errors import ContextError, DataError, OptionError, PromptError
+from sfumato.outputs import form_is_unmet
 
 if TYPE_CHECKING:
     from sfumato.llm import LLM

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from sfumato.cli.forms import form_is_unmet
 from sfumato.cli.json_files import read_tools
 from sfumato.cli.options import Images, ModelOptions, ReplyOptions, System, form_option, with_option_groups
 from sfumato.cli.prompts import note_unread_input, read_images, read_prompt, stdin_is_terminal
@@ -18,7 +17,7 @@ from sfumato.cli.render.show import show_reply
 from sfumato.cli.tasks import request_of
 from sfumato.cli.trace import Trace
 from sfumato.errors import OptionError
-from sfumato.outputs import as_data
+from sfumato.outputs import as_data, form_is_unmet
 
 
 @dataclass(frozen=True)
